@@ -1,0 +1,1 @@
+"""The tensor IR: graphs, shapes, ops, autodiff and passes. NumPy only."""

@@ -1,0 +1,1 @@
+"""Taichi kernels, their launchers, devices and buffers. Knows nothing of graphs."""

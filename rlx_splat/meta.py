@@ -1,0 +1,28 @@
+"""The camera and the background as one float vector, so that they can be a graph's input."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rlx_splat.camera import Camera
+from rlx_splat.checks import finite_array
+from rlx_splat.params import RenderParams
+
+VIEWMAT = slice(0, 16)  # row by row
+PINHOLE = slice(16, 20)  # fx, fy, cx, cy
+CLIP = slice(20, 22)  # near, far
+BACKGROUND = slice(22, 25)
+META_SIZE = 25
+
+_FARTHEST = float(np.finfo(np.float32).max)
+
+
+def render_meta(
+    camera: Camera, params: RenderParams, background: ArrayLike = (0, 0, 0)
+) -> np.ndarray:
+    """The float32 vector that the splat ops take as `meta`."""
+    meta = np.empty(META_SIZE, np.float32)
+    meta[VIEWMAT] = camera.viewmat.ravel()
+    meta[PINHOLE] = camera.pinhole(params.width, params.height)
+    meta[CLIP] = camera.near, min(camera.far, _FARTHEST)
+    meta[BACKGROUND] = finite_array("background", background, (3,))
+    return meta

@@ -1,0 +1,101 @@
+"""A scene of Gaussian splats, as plain arrays."""
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rlx_splat.checks import real_array
+from rlx_splat.errors import RlxError
+
+SCENE_ARRAYS = ("positions", "scales", "rotations", "opacities", "colors", "sh_coeffs")
+SH_COUNTS = (1, 4, 9, 16)  # coefficients per channel, by degree
+SH_C0 = 0.28209479177387814
+
+ArrayT = TypeVar("ArrayT")
+
+
+def scene_shapes(count: int, sh_count: int) -> tuple[tuple[int, ...], ...]:
+    """The shapes of the six arrays, in the order of `SCENE_ARRAYS`."""
+    return (count, 3), (count, 3), (count, 4), (count,), (count, 3), (count, sh_count, 3)
+
+
+@dataclass(eq=False, repr=False)
+class SplatArrays(Generic[ArrayT]):
+    """One array for each property of a splat."""
+
+    positions: ArrayT
+    scales: ArrayT
+    rotations: ArrayT
+    opacities: ArrayT
+    colors: ArrayT
+    sh_coeffs: ArrayT
+
+    def arrays(self) -> tuple[ArrayT, ...]:
+        """The six arrays, in the order of `SCENE_ARRAYS`."""
+        return tuple(getattr(self, name) for name in SCENE_ARRAYS)
+
+
+@dataclass(eq=False, repr=False, init=False)
+class GaussianScene(SplatArrays[np.ndarray]):
+    """N splats, as float32 arrays.
+
+    positions: (N, 3) centres.
+    scales: (N, 3) natural log of the standard deviation along each axis.
+    rotations: (N, 4) quaternions, w first, local to world; any non-zero length.
+    opacities: (N,) in [0, 1].
+    colors: (N, 3) base RGB.
+    sh_coeffs: (N, K, 3) spherical harmonics added to the colour; K is 1, 4, 9 or 16.
+    antialiased: the scene was fitted for the `ewa_antialiased` footprint.
+    """
+
+    antialiased: bool = field(default=False, kw_only=True)
+
+    def __init__(
+        self,
+        positions: ArrayLike,
+        scales: ArrayLike,
+        rotations: ArrayLike,
+        opacities: ArrayLike,
+        colors: ArrayLike,
+        sh_coeffs: ArrayLike | None = None,
+        *,
+        antialiased: bool = False,
+    ) -> None:
+        centres = real_array("positions", positions, np.float32)
+        if centres.ndim != 2:
+            raise RlxError(f"positions must have shape (N, 3), not {centres.shape}")
+        count = len(centres)
+        sh = np.zeros((count, 1, 3)) if sh_coeffs is None else sh_coeffs
+        sh = real_array("sh_coeffs", sh, np.float32)
+        if sh.ndim != 3 or sh.shape[1] not in SH_COUNTS:
+            raise RlxError(
+                f"sh_coeffs must have shape (N, K, 3) with K of 1, 4, 9 or 16, not {sh.shape}"
+            )
+        given = (centres, scales, rotations, opacities, colors, sh)
+        shapes = scene_shapes(count, sh.shape[1])
+        for name, value, shape in zip(SCENE_ARRAYS, given, shapes, strict=True):
+            array = real_array(name, value, np.float32)
+            if array.shape != shape:
+                raise RlxError(
+                    f"{name} must have shape {shape} for {count} splats, not {array.shape}"
+                )
+            setattr(self, name, array)
+        self.antialiased = antialiased
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __repr__(self) -> str:
+        kind = ", antialiased" if self.antialiased else ""
+        return f"GaussianScene({len(self)} splats, SH degree {self.sh_degree}{kind})"
+
+    @property
+    def sh_degree(self) -> int:
+        return SH_COUNTS.index(self.sh_coeffs.shape[1])
+
+    def select(self, which: np.ndarray | slice) -> "GaussianScene":
+        """The splats picked by a mask, indices or a slice."""
+        arrays = (array[which] for array in self.arrays())
+        return GaussianScene(*arrays, antialiased=self.antialiased)

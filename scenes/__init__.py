@@ -1,0 +1,1 @@
+"""The parity scenes and the demo scene, made by code."""
