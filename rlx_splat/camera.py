@@ -1,7 +1,7 @@
 """A pinhole camera with OpenCV's axes: x right, y down, z forward."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,6 +85,15 @@ class Camera:
     def position(self) -> np.ndarray:
         """The camera's centre in world coordinates."""
         return np.linalg.solve(self.viewmat[:3, :3], -self.viewmat[:3, 3])
+
+    def relative_to(self, origin: ArrayLike) -> "Camera":
+        """The same view, for positions that are measured from the world point `origin`."""
+        shift = finite_array("origin", origin, (3,))
+        if not shift.any():
+            return self
+        viewmat = self.viewmat.astype(np.float64)
+        viewmat[:3, 3] += viewmat[:3, :3] @ shift
+        return replace(self, viewmat=viewmat)
 
     def pinhole(self, width: int, height: int) -> tuple[float, float, float, float]:
         """(fx, fy, cx, cy) in pixels, for an image of this size."""

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlx_splat.checks import real_array
+from rlx_splat.checks import finite_array, real_array
 from rlx_splat.errors import RlxError
 
 SCENE_ARRAYS = ("positions", "scales", "rotations", "opacities", "colors", "sh_coeffs")
@@ -48,9 +48,12 @@ class GaussianScene(SplatArrays[np.ndarray]):
     colors: (N, 3) base RGB.
     sh_coeffs: (N, K, 3) spherical harmonics added to the colour; K is 1, 4, 9 or 16.
     antialiased: the scene was fitted for the `ewa_antialiased` footprint.
+    origin: (3,) float64; a splat's place in the world is `origin + positions`. It is zero unless
+        the scene lies too far from zero for float32, as a geo-referenced one does.
     """
 
     antialiased: bool = field(default=False, kw_only=True)
+    origin: np.ndarray = field(default_factory=lambda: np.zeros(3), kw_only=True)
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class GaussianScene(SplatArrays[np.ndarray]):
         sh_coeffs: ArrayLike | None = None,
         *,
         antialiased: bool = False,
+        origin: ArrayLike = (0, 0, 0),
     ) -> None:
         centres = real_array("positions", positions, np.float32)
         if centres.ndim != 2:
@@ -83,6 +87,7 @@ class GaussianScene(SplatArrays[np.ndarray]):
                 )
             setattr(self, name, array)
         self.antialiased = antialiased
+        self.origin = finite_array("origin", origin, (3,))
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -98,4 +103,4 @@ class GaussianScene(SplatArrays[np.ndarray]):
     def select(self, which: np.ndarray | slice) -> "GaussianScene":
         """The splats picked by a mask, indices or a slice."""
         arrays = (array[which] for array in self.arrays())
-        return GaussianScene(*arrays, antialiased=self.antialiased)
+        return GaussianScene(*arrays, antialiased=self.antialiased, origin=self.origin)
