@@ -1,7 +1,10 @@
 """A differentiable Gaussian-splat rasterizer for CUDA, Vulkan, Metal and CPU."""
 
 from rlx_splat.camera import Camera
+from rlx_splat.capture import Capture, Photo, View
 from rlx_splat.errors import RlxError
+from rlx_splat.io.capture import load_capture
+from rlx_splat.io.capture.cache import PhotoCache
 from rlx_splat.io.scene_files import load_scene, save_scene
 from rlx_splat.meta import render_meta
 from rlx_splat.params import BackwardParams, RenderParams
@@ -10,9 +13,14 @@ from rlx_splat.scene import GaussianScene
 __all__ = [
     "BackwardParams",
     "Camera",
+    "Capture",
     "GaussianScene",
+    "Photo",
+    "PhotoCache",
     "RenderParams",
     "RlxError",
+    "View",
+    "load_capture",
     "load_scene",
     "render_meta",
     "save_scene",

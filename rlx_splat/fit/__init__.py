@@ -1,0 +1,1 @@
+"""Fitting scenes to posed photos."""
