@@ -8,9 +8,17 @@ from rlx_splat.io.capture.cache import PhotoCache
 from rlx_splat.io.scene_files import load_scene, save_scene
 from rlx_splat.meta import render_meta
 from rlx_splat.params import BackwardParams, RenderParams
+from rlx_splat.reference import backward_host_slices, render_reference
 from rlx_splat.scene import GaussianScene
+from rlx_splat.scenes import (
+    PARITY_BACKGROUND,
+    make_parity_scene,
+    parity_camera,
+    parity_tiny_render_params,
+)
 
 __all__ = [
+    "PARITY_BACKGROUND",
     "BackwardParams",
     "Camera",
     "Capture",
@@ -20,8 +28,13 @@ __all__ = [
     "RenderParams",
     "RlxError",
     "View",
+    "backward_host_slices",
     "load_capture",
     "load_scene",
+    "make_parity_scene",
+    "parity_camera",
+    "parity_tiny_render_params",
     "render_meta",
+    "render_reference",
     "save_scene",
 ]
