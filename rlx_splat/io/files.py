@@ -1,12 +1,13 @@
 """Opening files so that every failure names the file, and a failed write loses nothing."""
 
+import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from rlx_splat.errors import RlxError
 
@@ -48,6 +49,13 @@ def open_to_read(path: PathLike) -> Iterator[BinaryIO]:
 def bytes_left(file: BinaryIO) -> int:
     """How many bytes follow the current position."""
     return os.fstat(file.fileno()).st_size - file.tell()
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RlxError(f"not valid JSON: {error}") from None
 
 
 @contextmanager

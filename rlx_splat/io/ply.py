@@ -86,6 +86,13 @@ def read_ply(path: PathLike) -> Ply:
     return ply
 
 
+def read_layout(path: PathLike) -> dict[str, list[str]]:
+    """The names of each element's properties, from the header alone."""
+    with open_to_read(path) as file:
+        _, elements, _ = _read_header(file)
+    return {element.name: [each.name for each in element.properties] for element in elements}
+
+
 def write_ply(file: BinaryIO, ply: Ply) -> None:
     """Write binary little-endian PLY."""
     type_names = {np.dtype(f"<{code}"): name for name, code in _CLASSIC_TYPES.items()}

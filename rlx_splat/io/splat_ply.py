@@ -1,13 +1,14 @@
 """The PLY layout of 3D Gaussian Splatting, and the variations that other trainers write."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import BinaryIO
 
 import numpy as np
 
 from rlx_splat.errors import RlxError
 from rlx_splat.io import splats
-from rlx_splat.io.ply import Ply, columns, from_columns, property_names
+from rlx_splat.io.ply import Ply, columns, from_columns, property_names, write_ply
 from rlx_splat.scene import GaussianScene
 
 POSITION = ("x", "y", "z")
@@ -40,9 +41,10 @@ def read_sh(rows: np.ndarray) -> np.ndarray:
     """(N, K, 3) coefficients from the `f_rest` properties, which run channel by channel."""
     rest_count = sum(name.startswith("f_rest_") for name in property_names(rows))
     sh = splats.empty_sh(len(rows), rest_count)
-    names = [f"f_rest_{index}" for index in np.arange(rest_count).reshape(3, -1).T.ravel()]
+    indices = np.arange(rest_count).reshape(3, -1).T[: sh.shape[1] - 1]
+    names = [f"f_rest_{index}" for index in indices.ravel()]
     require(rows, names, "its SH coefficients have gaps")
-    columns(rows, names, np.float32, out=sh.reshape(len(rows), rest_count + 3)[:, 3:])
+    columns(rows, names, np.float32, out=sh.reshape(len(rows), len(names) + 3)[:, 3:])
     return sh
 
 
@@ -57,7 +59,7 @@ def decode(ply: Ply) -> GaussianScene:
         raise RlxError("not a splat scene: it has no vertex element")
     rows = ply["vertex"]
     present = set(property_names(rows))
-    color = RGB if present.isdisjoint(DC) and present.issuperset(RGB) else DC
+    color = _color_names(present)
     needed = (*POSITION, *color, "opacity", *SCALE[:2], *ROTATION)
     is_cloud = present.isdisjoint((*SCALE, *ROTATION))
     require(rows, needed, "a point cloud or mesh, not a splat scene" if is_cloud else "incomplete")
@@ -88,7 +90,7 @@ def decode(ply: Ply) -> GaussianScene:
     )
 
 
-def encode(scene: GaussianScene) -> Ply:
+def write(scene: GaussianScene, file: BinaryIO) -> list[str]:
     """The original trainer's properties, in its order, as some viewers depend on that."""
     positions = scene.origin + scene.positions if scene.origin.any() else scene.positions
     named = {
@@ -100,7 +102,18 @@ def encode(scene: GaussianScene) -> Ply:
         **_named(SCALE, scene.scales),
         **_named(ROTATION, scene.rotations),
     }
-    return Ply({"vertex": from_columns(named)}, scene_comments(scene))
+    write_ply(file, Ply({"vertex": from_columns(named)}, scene_comments(scene)))
+    return []
+
+
+def unused_properties(names: Collection[str]) -> list[str]:
+    """Those of these vertex properties that a scene does not keep. Normals are only padding."""
+    used = {*POSITION, *NORMAL, *_color_names(names), "opacity", *SCALE, *ROTATION}
+    return [name for name in names if not (name in used or name.startswith(("f_rest_", "packed_")))]
+
+
+def _color_names(present: Collection[str]) -> tuple[str, ...]:
+    return RGB if DC[0] not in present and RGB[0] in present else DC
 
 
 def _named(names: Sequence[str], array: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,5 +1,7 @@
 """What the scene formats share: turning stored values into a scene, and back."""
 
+import warnings
+
 import numpy as np
 
 from rlx_splat.errors import RlxError
@@ -10,6 +12,7 @@ _LOG_FLATNESS = float(np.log(1e-3))
 _LOG_POINT_SIZE = -20.0
 # Other programs choke on infinite logits, and in float32 these are 0 and 1 for every purpose.
 _LARGEST_LOGIT = 40.0
+_DEGREE_4_VALUES = 72
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
@@ -37,7 +40,10 @@ def dc_from_colors(colors: np.ndarray) -> np.ndarray:
 
 
 def empty_sh(count: int, rest_count: int) -> np.ndarray:
-    """Zero SH coefficients, with room for `rest_count` values a splat after entry 0."""
+    """Zero SH coefficients for a file with `rest_count` values a splat after entry 0."""
+    if rest_count == _DEGREE_4_VALUES:
+        warnings.warn("dropped the SH coefficients of degree 4; the highest is 3", stacklevel=2)
+        rest_count = 3 * (SH_COUNTS[-1] - 1)
     if rest_count % 3 or rest_count // 3 + 1 not in SH_COUNTS:
         raise RlxError(
             f"it has {rest_count} higher SH values a splat, but degrees 0 to 3 have 0, 9, 24 or 45"
