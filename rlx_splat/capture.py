@@ -64,7 +64,7 @@ class View:
                 raise RlxError(f"mask must have shape {(height, width)}, not {mask.shape}")
         photo = Photo(pixels, bool(pixels[..., 3].min() < 255), mask)
         fx, fy, cx, cy = camera.pinhole(width, height)
-        intrinsics = [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]
+        intrinsics = np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
         pinhole = Camera.from_matrices(camera.viewmat, intrinsics, camera.near, camera.far)
         return cls(str(name), pinhole, width, height, lambda: photo)
 

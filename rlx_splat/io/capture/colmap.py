@@ -82,7 +82,7 @@ def _viewmat(pose: tuple[float, ...]) -> np.ndarray:
     """World to camera. A zero quaternion gives NaN, which marks the photo as unposed."""
     viewmat = np.eye(4)
     with np.errstate(all="ignore"):
-        w, x, y, z = pose[:4] / np.linalg.norm(pose[:4])
+        w, x, y, z = np.array(pose[:4]) / np.linalg.norm(pose[:4])
         cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
         viewmat[:3, :3] += 2 * (w * cross + cross @ cross)
     viewmat[:3, 3] = pose[4:]

@@ -95,7 +95,7 @@ class _Binary:
 def _binary_cameras(path: Path) -> Iterator[tuple[int, CameraRecord]]:
     with open_to_read(path) as file:
         reader = _Binary(file)
-        for _ in range(reader.count(40)):
+        for _ in range(reader.count(24)):
             camera_id, model_id, width, height = reader.unpack("<IiQQ")
             if not 0 <= model_id < len(MODELS):
                 raise unsupported_model(f"with id {model_id}")

@@ -9,7 +9,7 @@ from PIL import Image
 
 from rlx_splat.capture import Photo, unit_range
 from rlx_splat.errors import RlxError
-from rlx_splat.io.capture.resample import Resampler
+from rlx_splat.io.capture.resample import Resampler, image_pixels
 
 Size = tuple[float, float]
 
@@ -47,9 +47,13 @@ def read_pixels(path: Path) -> tuple[np.ndarray, bool]:
     with _opened(path) as image:
         may_be_transparent = image.has_transparency_data
         rgba = (_deep_grey(path, image) if image.mode[0] in "IF" else image).convert("RGBA")
-    if may_be_transparent and rgba.getchannel("A").getextrema() != (255, 255):
-        return np.array(rgba.convert("RGBa")), True
-    return np.array(rgba), False
+    pixels = image_pixels(rgba)
+    has_alpha = may_be_transparent and bool(pixels[..., 3].min() < 255)
+    if has_alpha:
+        alpha = pixels[..., 3].astype(np.uint16)
+        for channel in range(3):
+            pixels[..., channel] = (alpha * pixels[..., channel] + 127) // 255
+    return pixels, has_alpha
 
 
 def _deep_grey(path: Path, image: Image.Image) -> Image.Image:
@@ -85,12 +89,12 @@ def load_photo(
 ) -> Photo:
     """Decode, undistort and downscale one photo and its mask."""
     pixels, has_alpha = read_pixels(path)
-    size = pixels.shape[1], pixels.shape[0]
-    if size != (resample.lens.width, resample.lens.height):
+    height, width = pixels.shape[:2]
+    if (width, height) != (resample.lens.width, resample.lens.height):
         raise RlxError(f"{path} has changed size since the capture was loaded")
     mask = None
     if mask_path is not None:
-        known = read_mask(mask_path, size) ^ mask_is_inverted
+        known = read_mask(mask_path, (width, height)) ^ mask_is_inverted
         words = known * np.uint32(0xFFFFFFFF)
         # A pixel that takes any colour from an ignored one is ignored too.
         mask = resample(words.view(np.uint8).reshape(pixels.shape))[..., 0] == 255

@@ -47,9 +47,23 @@ def area_average(pixels: np.ndarray, factor: int) -> np.ndarray:
     if factor == 1:
         return pixels
     height, width = pixels.shape[:2]
-    # As CMYK the array is shared, and its four channels are averaged independently.
-    image = Image.frombuffer("CMYK", (width, height), pixels, "raw", "CMYK", 0, 1)
-    return np.array(image.reduce(factor, (0, 0, width - width % factor, height - height % factor)))
+    # As CMYK, the four channels are averaged independently.
+    box = 0, 0, width - width % factor, height - height % factor
+    return image_pixels(shared_image(pixels, "CMYK").reduce(factor, box))
+
+
+def shared_image(pixels: np.ndarray, mode: str) -> Image.Image:
+    """A four-channel Pillow image on the array's own memory."""
+    return Image.frombuffer(mode, (pixels.shape[1], pixels.shape[0]), pixels, "raw", mode, 0, 1)
+
+
+def image_pixels(image: Image.Image) -> np.ndarray:
+    """An RGBA or CMYK image as an array. `np.array` would copy three times, holding the GIL."""
+    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    target = shared_image(pixels, image.mode)
+    target.readonly = 0
+    target.paste(image)
+    return pixels
 
 
 @lru_cache(maxsize=4)

@@ -81,7 +81,7 @@ def assemble(source: Path, shots: list[Shot], points: Points, downscale: int) ->
         with naming(shot.photo, "use"):
             resample = resampler(shot.lens.resized(*size))
         lens = resample.pinhole
-        intrinsics = [[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]]
+        intrinsics = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
         camera = Camera.from_matrices(shot.viewmat, intrinsics, near)
         load = partial(load_photo, shot.photo, resample, shot.mask, shot.mask_is_inverted)
         name = _relative_name(shot.name)
