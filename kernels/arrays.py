@@ -1,0 +1,72 @@
+"""Arrays that stay on a device."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from rlx_splat.errors import RlxError
+from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Block
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class DeviceArray:
+    """A contiguous array in a device's memory. It follows the work to whichever device uses it."""
+
+    __slots__ = ("block", "dtype", "shape", "size")
+
+    def __init__(self, block: Block, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.block = block
+        self.shape = shape
+        self.dtype = dtype
+        self.size = math.prod(shape)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.shape}, {self.dtype}, on {self.device})"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    @property
+    def device(self) -> str:
+        """Where the values are now."""
+        return self.block.memory.name
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def reshape(self, shape: tuple[int, ...]) -> "DeviceArray":
+        """The same memory under another shape."""
+        if math.prod(shape) != self.size:
+            raise RlxError(f"cannot reshape {self.shape} to {shape}")
+        return DeviceArray(self.block, tuple(shape), self.dtype)
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the values. This waits for the work that computes them."""
+        with RUNTIME_LOCK:
+            data = self.block.memory.read(self.block.handle, self.nbytes)
+        return data.view(self.dtype).reshape(self.shape)
+
+    def head_later(self, count: int) -> Callable[[], np.ndarray]:
+        """Start to read the first elements; where it can, the result skips work queued since."""
+        wait = self.block.memory.read_later(self.block.handle, count * self.dtype.itemsize)
+        return lambda: wait().view(self.dtype)
+
+    def host_view(self) -> np.ndarray:
+        """The values themselves, in host memory, for NumPy to work on between CPU kernels."""
+        if self.block.memory is not HOST_MEMORY:
+            self.block.move_to(HOST_MEMORY, self.nbytes)
+        return self.block.handle[0][: self.nbytes].view(self.dtype).reshape(self.shape)
+
+    def write(self, values: ArrayLike) -> None:
+        """Replace the values."""
+        array = np.asarray(values, self.dtype)
+        if array.shape != self.shape:
+            raise RlxError(f"cannot write shape {array.shape} to an array of shape {self.shape}")
+        with RUNTIME_LOCK:
+            self.block.memory.write(self.block.handle, as_bytes(array))

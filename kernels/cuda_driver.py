@@ -1,0 +1,87 @@
+"""The few CUDA driver calls that Taichi does not expose. It shares Taichi's context and stream."""
+
+import ctypes
+import sys
+from ctypes import byref, c_int, c_size_t, c_void_p
+from functools import cache
+
+from rlx_splat.errors import RlxError
+
+_OUT_OF_MEMORY = 2
+_EVENT_WITHOUT_TIMING = 2
+
+
+class CudaDriver:
+    """The first CUDA device. Raises RlxError if there is none."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            raise RlxError("no NVIDIA driver is installed") from None
+        self._call("cuInit", 0)
+        self._device = c_int()
+        self._call("cuDeviceGet", byref(self._device), 0)
+        self._context = c_void_p()
+
+    def _call(self, function: str, *args: object) -> None:
+        status = getattr(self._library, function)(*args)
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError
+        if status:
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorString(status, byref(text))
+            raise RlxError(f"{function} failed: {(text.value or b'unknown error').decode()}")
+
+    def _call_in_context(self, function: str, *args: object) -> None:
+        if not self._context:
+            self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
+        self._call("cuCtxSetCurrent", self._context)  # each thread has its own current context
+        self._call(function, *args)
+
+    def _create(self, function: str, argument: object) -> int:
+        handle = c_void_p()
+        self._call_in_context(function, byref(handle), argument)
+        return handle.value or 0
+
+    def name(self) -> str:
+        text = ctypes.create_string_buffer(256)
+        self._call("cuDeviceGetName", text, len(text), self._device)
+        return text.value.decode()
+
+    def free_bytes(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        self._call_in_context("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
+
+    def allocate(self, size: int) -> int:
+        return self._create("cuMemAlloc_v2", c_size_t(size))
+
+    def free(self, address: int) -> None:
+        self._call_in_context("cuMemFree_v2", c_void_p(address))
+
+    def allocate_pinned(self, size: int) -> int:
+        return self._create("cuMemAllocHost_v2", c_size_t(size))
+
+    def free_pinned(self, address: int) -> None:
+        self._call_in_context("cuMemFreeHost", c_void_p(address))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy. Host memory that is not pinned is done with when this returns."""
+        self._call_in_context(
+            "cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), None
+        )
+
+    def create_event(self) -> int:
+        return self._create("cuEventCreate", _EVENT_WITHOUT_TIMING)
+
+    def record(self, event: int) -> None:
+        self._call_in_context("cuEventRecord", c_void_p(event), None)
+
+    def wait(self, event: int) -> None:
+        self._call_in_context("cuEventSynchronize", c_void_p(event))
+
+
+@cache
+def cuda_driver() -> CudaDriver:
+    return CudaDriver()

@@ -1,0 +1,101 @@
+"""A started Taichi runtime, with its memory."""
+
+import contextlib
+import io
+import math
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rlx_splat.errors import RlxError
+from rlx_splat.kernels import lanes
+from rlx_splat.kernels.arrays import DeviceArray, as_bytes
+from rlx_splat.kernels.cuda_memory import cuda_memory
+from rlx_splat.kernels.language import ti
+from rlx_splat.kernels.launcher import Launcher
+from rlx_splat.kernels.memory import HOST_MEMORY, Memory
+from rlx_splat.kernels.shader_memory import ShaderMemory
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _start_taichi(name: str) -> None:
+    overruling = os.environ.pop("TI_ARCH", None)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # ti.init prints a greeting
+            ti.init(
+                arch=getattr(ti, name),
+                enable_fallback=False,
+                log_level=ti.ERROR,
+                cpu_max_num_threads=_cores(),
+            )
+    except RuntimeError as error:
+        raise RlxError(f"device {name} did not start: {error}") from None
+    finally:
+        if overruling is not None:
+            os.environ["TI_ARCH"] = overruling
+
+
+class Device:
+    """Get one from `use_device`, and use it only inside that block."""
+
+    def __init__(self, name: str, software: bool) -> None:
+        _start_taichi(name)
+        self.name = name
+        self.is_gpu = name != "cpu"
+        self.software = software
+        self.launcher = Launcher()
+        self.memory: Memory
+        if name == "cpu":
+            self.memory = HOST_MEMORY
+        elif name == "cuda":
+            self.memory = cuda_memory()
+        else:
+            self.memory = ShaderMemory(name, self.launcher)
+        self.lanes = lanes.describe_target(self)
+
+    def close(self) -> None:
+        """Save what would be lost with the runtime."""
+        if self.launcher.alive:
+            self.synchronize()
+            if isinstance(self.memory, ShaderMemory):
+                self.memory.evacuate()
+        self.memory.trim()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> DeviceArray:
+        dtype = np.dtype(dtype)
+        return DeviceArray(self.memory.take(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def upload(self, array: np.ndarray) -> DeviceArray:
+        """A copy of `array` on this device."""
+        result = self.empty(array.shape, array.dtype)
+        self.memory.write(result.block.handle, as_bytes(array))
+        return result
+
+    def borrow(self, array: np.ndarray) -> DeviceArray:
+        """`array` for kernels to read. The CPU uses it in place, so it must not change."""
+        if self.is_gpu:
+            return self.upload(array)
+        return DeviceArray(HOST_MEMORY.borrow(as_bytes(array)), array.shape, array.dtype)
+
+    def _bind(self, context: Any, slot: tuple[int], array: DeviceArray) -> None:
+        block = array.block
+        if block.memory is not self.memory:
+            block.move_to(self.memory, array.nbytes)
+        self.memory.bind(context, slot, block.handle, array.size)
+
+    def launch(self, kernel: Any, *args: Any) -> None:
+        """Queue a kernel. It sees each DeviceArray flat, with the element type that it declares.
+
+        A kernel's `shape` of an array is not its size on every device: pass sizes as scalars.
+        """
+        self.launcher.launch(kernel, args, self._bind)
+
+    def synchronize(self) -> None:
+        ti.sync()

@@ -1,0 +1,157 @@
+"""All that differs between back ends inside a kernel: lane exchange, votes and the exponential."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlx_splat.kernels.language import Ints, Nothing, Ref, Static, Value, ti
+
+if TYPE_CHECKING:
+    from rlx_splat.kernels.device import Device
+
+_WHOLE_WARP = 0xFFFFFFFF
+_WIDEST_TEAM = 8
+
+
+@dataclass
+class Target:
+    """Facts about the current device, which kernels read while they compile."""
+
+    name: str = "cpu"
+    # Neighbouring lanes that are sure to share a subgroup. Some drivers choose a width for each
+    # kernel, but none of those goes below eight.
+    team: int = 1
+    # Blocks in every launch, each striding over the work. On CUDA a grid that depends on an
+    # argument costs a second launch.
+    blocks: int = 1
+    # lavapipe silently ends a thread's loops once they have turned 65,535 times in all.
+    cuts_loops: bool = False
+
+
+target = Target()
+
+
+@ti.kernel
+def _count_lanes(width: Ints) -> Nothing:
+    ti.loop_config(block_dim=128)
+    for thread in range(128):
+        lanes = ti.simt.subgroup.reduce_add(ti.min(thread + 1, 1))
+        if thread == 0:
+            width[0] = lanes
+
+
+def describe_target(device: "Device") -> int:
+    """Point `target` at a device that has just started, and return its subgroup width."""
+    width = 32 if device.name == "cuda" else 1
+    if device.name in ("vulkan", "metal"):
+        found = device.empty((1,), np.int32)
+        device.launch(_count_lanes, found)
+        width = int(found.numpy()[0])
+    target.name = device.name
+    target.team = min(width, _WIDEST_TEAM)
+    target.blocks = 256 if device.software else 3072
+    target.cuts_loops = device.software
+    return width
+
+
+@ti.func
+def any_lane(condition: Ref) -> Value:
+    """Whether the condition holds anywhere in the subgroup, all of which must call this."""
+    found = ti.select(condition, 1, 0)
+    if ti.static(target.name == "cuda"):
+        found = ti.simt.warp.any_nonzero(ti.u32(_WHOLE_WARP), found)
+    else:
+        found = ti.simt.subgroup.reduce_or(found)
+    return found != 0
+
+
+@ti.func
+def _sync_subgroup() -> None:
+    # On Metal the fence would become a barrier for the whole block, which subgroups that loop
+    # a different number of times would never pass.
+    if ti.static(target.name == "vulkan"):
+        ti.simt.block.mem_sync()
+    ti.simt.subgroup.barrier()
+
+
+def exchange_size(block: int) -> int:
+    """The floats of shared memory that `team_sums` needs in a block of this many threads."""
+    return 1 if target.name == "cuda" else target.team * (block + 4)
+
+
+@ti.func
+def _shuffle(value: float, distance: Static) -> float:
+    bits = ti.bit_cast(value, ti.i32)
+    return ti.bit_cast(ti.simt.warp.shfl_xor_i32(ti.u32(_WHOLE_WARP), bits, distance), ti.f32)
+
+
+@ti.func
+def _fold_by_shuffle(values: Ref, first: Static, count: Static, lane: int) -> float:
+    """A butterfly in which each lane hands over the half of the values that it will not keep."""
+    held = ti.Vector([values[first + min(k, count - 1)] for k in ti.static(range(target.team))])
+    for half in ti.static([half for half in (4, 2, 1) if half < target.team]):
+        upper = (lane & half) != 0
+        for k in ti.static(range(min(half, count))):
+            if ti.static(k + half < count):
+                given = ti.select(upper, held[k], held[k + half])
+                held[k] = ti.select(upper, held[k + half], held[k]) + _shuffle(given, half)
+            else:
+                held[k] += _shuffle(held[k], half)
+    return held[0]
+
+
+@ti.func
+def _fold_in_shared(values: Ref, first: Static, count: Static, lane: int, exchange: Ref) -> float:
+    """Taichi has no shuffle for Vulkan or Metal, so the team transposes through shared memory."""
+    stride = ti.static(exchange.shape[0] // target.team)
+    member = lane & (target.team - 1)
+    for k in ti.static(range(count)):
+        exchange[k * stride + lane] = values[first + k]
+    _sync_subgroup()
+    row = ti.min(member, count - 1) * stride + (lane & -target.team)
+    total = 0.0
+    for k in ti.static(range(target.team)):
+        total += exchange[row + k]
+    _sync_subgroup()
+    return total
+
+
+@ti.func
+def team_sums(values: Ref, lane: int, exchange: Ref) -> Value:
+    """Sum a vector over each team. The whole subgroup must call this.
+
+    Element r of the result is the sum of element `r * team + lane % team`, where that exists.
+    """
+    sums = ti.Vector([0.0] * -(-values.n // target.team))
+    for r in ti.static(range(sums.n)):
+        first = ti.static(r * target.team)
+        count = ti.static(min(target.team, values.n - first))
+        if ti.static(target.name == "cuda"):
+            sums[r] = _fold_by_shuffle(values, first, count, lane)
+        else:
+            sums[r] = _fold_in_shared(values, first, count, lane, exchange)
+    return sums
+
+
+# 2 ** f for f in [-1/2, 1/2], highest power first; the relative error is 1e-7.
+_EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(
+    kind=np.polynomial.Polynomial
+)
+_EXP2_TERMS = tuple(float(term) for term in _EXP2.coef[::-1])
+
+
+@ti.func
+def exp(x: float) -> float:
+    """e ** x for x below 88. On the CPU it is a polynomial, as a library call stops vectorising."""
+    result = 0.0
+    if ti.static(target.name == "cpu"):
+        power = ti.max(x, -60.0) * 1.4426950408889634  # the floor keeps products from denormals
+        biased = ti.cast(power + 127.5, ti.i32)
+        fraction = power - ti.cast(biased - 127, ti.f32)
+        for term in ti.static(_EXP2_TERMS):
+            result = result * fraction + term
+        result *= ti.bit_cast(biased << 23, ti.f32)
+    else:
+        result = ti.exp(x)
+    return result

@@ -1,0 +1,29 @@
+"""Taichi, imported silently and offline, and the annotations that kernels use."""
+
+import os
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # ti.init would otherwise contact Taichi's server
+os.environ.setdefault("ENABLE_TAICHI_HEADER_PRINT", "False")
+
+import taichi as ti
+
+# Taichi reads annotations at run time, and its types are values that mypy cannot take as types.
+if TYPE_CHECKING:
+    Floats: TypeAlias = Any
+    Ints: TypeAlias = Any
+    Longs: TypeAlias = Any
+    Static: TypeAlias = Any
+    Ref: TypeAlias = Any
+    Nothing: TypeAlias = None
+else:
+    Floats = ti.types.ndarray(ti.f32, ndim=1)
+    Ints = ti.types.ndarray(ti.i32, ndim=1)
+    Longs = ti.types.ndarray(ti.i64, ndim=1)
+    Static = ti.template()  # known at compile time
+    Ref = ti.template()  # a buffer, vector or struct, passed by reference
+    Nothing = ()  # what a kernel returns; Taichi rejects `-> None` there
+
+Value: TypeAlias = Any  # a vector, matrix or struct that a ti.func returns
+
+__all__ = ["Floats", "Ints", "Longs", "Nothing", "Ref", "Static", "Value", "ti"]

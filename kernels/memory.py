@@ -1,0 +1,171 @@
+"""Pooled memory, and its simplest kind: the host's."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx_splat.errors import RlxError
+
+# A process has one Taichi runtime. This lock guards it and every pool.
+RUNTIME_LOCK = threading.RLock()
+
+_SMALLEST_BLOCK = 512
+_ALWAYS_KEPT = 256 << 20  # idle bytes that a pool may hold, however little was ever in use
+
+
+def _block_size(size: int) -> int:
+    """`size` rounded up by at most an eighth, so that near sizes share blocks."""
+    step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
+    return max(step, -(-size // step) * step)
+
+
+class Block:
+    """One allocation. It returns to its pool when the last reference to it is dropped."""
+
+    __slots__ = ("__weakref__", "handle", "memory", "size")
+
+    def __init__(self, memory: "Memory", handle: Any, size: int) -> None:
+        self.memory = memory
+        self.handle = handle
+        self.size = size  # 0 for memory that belongs to someone else
+
+    def __del__(self) -> None:
+        if self.size:
+            self.memory.dropped.append((self.size, self.handle))
+
+    def move_to(self, memory: "Memory", size: int) -> None:
+        """Carry the first `size` bytes over to another kind of memory."""
+        other = memory.take(size)
+        memory.write(other.handle, self.memory.read(self.handle, size))
+        for name in ("memory", "handle", "size"):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            setattr(self, name, theirs)
+            setattr(other, name, mine)
+        memory.adopt(self)
+
+
+class Memory(ABC):
+    """Memory of one kind. Work on a device runs in order, so a dropped block is reused at once."""
+
+    name: str
+    largest_block = 4 << 31  # kernels index 32-bit values with 32-bit integers
+
+    def __init__(self) -> None:
+        # A finaliser may run on any thread at any time, so it only queues its block here.
+        self.dropped: deque[tuple[int, Any]] = deque()
+        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
+        self._idle_bytes = 0
+        self._most_used = 0
+        self.held_bytes = 0
+        self.peak_bytes = 0
+
+    @abstractmethod
+    def allocate(self, size: int) -> Any:
+        """A handle to `size` new bytes, or MemoryError."""
+
+    @abstractmethod
+    def free(self, handle: Any) -> None: ...
+
+    @abstractmethod
+    def write(self, handle: Any, data: np.ndarray) -> None:
+        """Copy a flat uint8 array to the start of a block."""
+
+    @abstractmethod
+    def read(self, handle: Any, size: int) -> np.ndarray:
+        """A new uint8 array of a block's first bytes."""
+
+    @abstractmethod
+    def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:
+        """Pass a block to a kernel, as an array of `length` elements."""
+
+    def read_later(self, handle: Any, size: int) -> Callable[[], np.ndarray]:
+        """`read`, in two steps. The bytes must not change in between."""
+        return lambda: self.read(handle, size)
+
+    def adopt(self, block: Block) -> Block:
+        """Note that `block` lives here."""
+        return block
+
+    def _collect(self) -> None:
+        while self.dropped:
+            size, handle = self.dropped.popleft()
+            self._idle[size].append(handle)
+            self._idle_bytes += size
+
+    def used_bytes(self) -> int:
+        self._collect()
+        return self.held_bytes - self._idle_bytes
+
+    def take(self, size: int) -> Block:
+        """A block of at least `size` bytes, with anything in it."""
+        self._collect()
+        rounded = _block_size(size)
+        if idle := self._idle.get(rounded):
+            self._idle_bytes -= rounded
+            return self.adopt(Block(self, idle.pop(), rounded))
+        if size >= self.largest_block:
+            raise RlxError(
+                f"a buffer of {size / 2**30:.1f} GiB is needed, and the limit on {self.name} is "
+                f"{self.largest_block / 2**30:g} GiB"
+            )
+        self._most_used = max(self._most_used, self.used_bytes() + rounded)
+        if self._idle_bytes > max(_ALWAYS_KEPT, self._most_used):
+            self.trim()
+        handle = self._allocate_or_explain(rounded)
+        self.held_bytes += rounded
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+        return self.adopt(Block(self, handle, rounded))
+
+    def _allocate_or_explain(self, size: int) -> Any:
+        try:
+            return self.allocate(size)
+        except MemoryError:
+            if not self._idle_bytes:
+                raise RlxError(
+                    f"out of memory on {self.name}: {size / 2**20:,.0f} MiB more is needed, with "
+                    f"{self.held_bytes / 2**20:,.0f} MiB in use"
+                ) from None
+        self.trim()
+        return self._allocate_or_explain(size)
+
+    def trim(self) -> None:
+        """Give every idle block back to the system."""
+        self._collect()
+        while self._idle:
+            size, handles = self._idle.popitem()
+            self._idle_bytes -= size * len(handles)
+            self.held_bytes -= size * len(handles)
+            for handle in handles:
+                self.free(handle)
+
+
+class HostMemory(Memory):
+    """NumPy arrays, which CPU kernels use in place. A handle is (bytes, address)."""
+
+    name = "cpu"
+
+    def allocate(self, size: int) -> tuple[np.ndarray, int]:
+        data = np.empty(size, np.uint8)
+        return data, data.ctypes.data
+
+    def borrow(self, data: np.ndarray) -> Block:
+        return Block(self, (data, data.ctypes.data), 0)
+
+    def free(self, handle: Any) -> None:
+        """Dropping the handle frees it."""
+
+    def write(self, handle: Any, data: np.ndarray) -> None:
+        handle[0][: len(data)] = data
+
+    def read(self, handle: Any, size: int) -> np.ndarray:
+        return handle[0][:size].copy()
+
+    def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:
+        context.set_arg_external_array_with_shape(slot, handle[1], 1, (length,), 0)
+
+
+HOST_MEMORY = HostMemory()

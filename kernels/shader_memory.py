@@ -1,0 +1,79 @@
+"""Vulkan and Metal memory. It belongs to Taichi's runtime, and ends with it."""
+
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from rlx_splat.errors import RlxError
+from rlx_splat.kernels.language import Ints, Nothing, ti
+from rlx_splat.kernels.launcher import Launcher
+from rlx_splat.kernels.memory import HOST_MEMORY, Block, Memory
+
+_COPY_THREADS = 1 << 16
+
+
+@ti.kernel
+def _copy_words(target: Ints, source: Ints, count: int) -> Nothing:
+    for first in range(_COPY_THREADS):
+        word = first
+        while word < count:
+            target[word] = source[word]
+            word += _COPY_THREADS
+
+
+class ShaderMemory(Memory):
+    """A handle is a Taichi ndarray of 32-bit words, which a kernel may read as any type."""
+
+    largest_block = 1 << 31  # shaders index bytes with 32-bit integers
+
+    def __init__(self, name: str, launcher: Launcher) -> None:
+        super().__init__()
+        self.name = name
+        self._launcher = launcher
+        self._blocks: WeakSet[Block] = WeakSet()
+
+    def adopt(self, block: Block) -> Block:
+        self._blocks.add(block)
+        return block
+
+    def evacuate(self) -> None:
+        """Move every live block to the host, before the runtime ends."""
+        for block in list(self._blocks):
+            if block.memory is self:
+                block.move_to(HOST_MEMORY, block.size)
+        self.trim()
+
+    def allocate(self, size: int) -> Any:
+        try:
+            return ti.ndarray(ti.i32, size // 4)
+        except RuntimeError as error:
+            raise MemoryError from error
+
+    def free(self, handle: Any) -> None:
+        ti.sync()  # Taichi never frees an ndarray that is dropped while a launch still lists it
+
+    def _copy(self, target: Any, source: Any, count: int) -> None:
+        if not self._launcher.alive:
+            raise RlxError(f"this array was lost when other code restarted Taichi on {self.name}")
+        if count:
+            self._launcher.launch(_copy_words, (target, source, count), self._bind_words)
+
+    def _bind_words(self, context: Any, slot: tuple[int], words: Any) -> None:
+        if isinstance(words, np.ndarray):
+            address = words.ctypes.data
+            context.set_arg_external_array_with_shape(slot, address, words.nbytes, words.shape, 0)
+        else:
+            context.set_arg_ndarray(slot, words.arr)
+
+    def write(self, handle: Any, data: np.ndarray) -> None:
+        words = (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.int32)
+        self._copy(handle, words, len(words))
+
+    def read(self, handle: Any, size: int) -> np.ndarray:
+        words = np.empty(-(-size // 4), np.int32)
+        self._copy(words, handle, len(words))
+        return words.view(np.uint8)[:size]
+
+    def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:
+        context.set_arg_ndarray(slot, handle.arr)
