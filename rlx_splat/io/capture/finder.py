@@ -16,7 +16,9 @@ def name_parts(name: str) -> tuple[str, ...]:
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    # Outside a UTF-8 locale, the bytes of a file's name arrive escaped.
+    text = name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+    return unicodedata.normalize("NFC", text).casefold()
 
 
 class Finder:
@@ -68,6 +70,6 @@ class Finder:
                 return folder / name
             if folder not in self._listings:
                 self._listings[folder] = {_fold(p.name): p for p in sorted(folder.iterdir())}
+            return self._listings[folder].get(_fold(name))
         except (OSError, ValueError):
             return None
-        return self._listings[folder].get(_fold(name))

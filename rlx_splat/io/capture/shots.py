@@ -1,5 +1,6 @@
 """What the readers of all formats produce, and how that becomes a Capture."""
 
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from functools import cache, partial
@@ -107,5 +108,5 @@ def _near_plane(shots: list[Shot]) -> float:
 
 def _relative_name(name: str) -> str:
     """A name that stays inside any folder it is joined to."""
-    parts = name_parts(name)
+    parts = name_parts(unicodedata.normalize("NFC", name))
     return "/".join(part for part in parts if part.strip("/") not in ("", "..") and part[-1] != ":")

@@ -192,7 +192,7 @@ def _focals(settings: Settings, axis: str, size: float) -> Iterator[float]:
 def _distortion(settings: Settings) -> tuple[str, tuple[tuple[str, float], ...]]:
     """The projection, and the coefficients that are not zero."""
     flagged = (model for key, model in NGP_MODELS.items() if settings.get(key))
-    model = next(flagged, None) or str(settings.get("camera_model", "OPENCV"))
+    model = next(flagged, None) or str(settings.get("camera_model") or "OPENCV").strip()
     model = {"PERSPECTIVE": "OPENCV"}.get(model.upper(), model.upper())
     projection = MODELS.get(model, (None, ""))[0]
     if projection not in ("perspective", "fisheye"):
