@@ -33,6 +33,9 @@ def _start_taichi(name: str) -> None:
                 arch=getattr(ti, name),
                 enable_fallback=False,
                 log_level=ti.ERROR,
+                # LLVM and SPIR-V have their own optimisers. Taichi's are slow, and they move
+                # shared-memory accesses as if no other thread could see them.
+                advanced_optimization=False,
                 cpu_max_num_threads=_cores(),
             )
     except RuntimeError as error:

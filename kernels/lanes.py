@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlx_splat.kernels.language import Ints, Nothing, Ref, Static, Value, ti
+from rlx_splat.kernels.language import Ints, Nothing, Ref, Static, Value, compile_time, ti
 
 if TYPE_CHECKING:
     from rlx_splat.kernels.device import Device
@@ -75,6 +75,7 @@ def _sync_subgroup() -> None:
     ti.simt.subgroup.barrier()
 
 
+@compile_time
 def exchange_size(block: int) -> int:
     """The floats of shared memory that `team_sums` needs in a block of this many threads."""
     return 1 if target.name == "cuda" else target.team * (block + 4)

@@ -1,7 +1,7 @@
 """Taichi, imported silently and offline, and the annotations that kernels use."""
 
 import os
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # ti.init would otherwise contact Taichi's server
 os.environ.setdefault("ENABLE_TAICHI_HEADER_PRINT", "False")
@@ -26,4 +26,13 @@ else:
 
 Value: TypeAlias = Any  # a vector, matrix or struct that a ti.func returns
 
-__all__ = ["Floats", "Ints", "Longs", "Nothing", "Ref", "Static", "Value", "ti"]
+_Function = TypeVar("_Function")
+
+
+def compile_time(function: _Function) -> _Function:
+    """Mark plain Python that kernels call while they compile, so that Taichi does not warn."""
+    vars(function)["_is_wrapped_kernel"] = False
+    return function
+
+
+__all__ = ["Floats", "Ints", "Longs", "Nothing", "Ref", "Static", "Value", "compile_time", "ti"]

@@ -1,7 +1,7 @@
 """Calls kernels through Taichi's launch context, without the checks of a call from Python.
 
-Those checks cost 8 microseconds an array, which is more than a small render can spare. This is
-the only module that reaches into Taichi's Python internals, and the reason for its pinned version.
+Those checks cost 8 microseconds an array, which is more than a small render can spare. This
+reaches into Taichi's Python internals, which is why its version is pinned.
 """
 
 from collections.abc import Callable, Sequence

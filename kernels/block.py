@@ -1,0 +1,96 @@
+"""Work shared by a block of GPU threads. Every thread of the block must make each call."""
+
+from rlx_splat.kernels import lanes
+from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
+
+_RAKE = 16
+
+sync = ti.simt.block.sync
+
+
+@compile_time
+def shared(size: int, dtype: Value) -> Value:
+    """An array in the block's shared memory, with anything in it."""
+    return ti.simt.block.SharedArray(int(size), dtype)
+
+
+@ti.func
+def opaque_zero(lane: int) -> int:
+    """Zero, to add to a constant index into shared memory.
+
+    Taichi miscompiles a kernel in which two top-level loops use the same constant index.
+    """
+    return lane >> 16
+
+
+@compile_time
+def scan_size(block: int) -> int:
+    """The integers of shared memory that `exclusive_sum` needs."""
+    return block + 2 * (block // _RAKE)
+
+
+@ti.func
+def exclusive_sum(value: int, lane: int, block: Static, scratch: Ref) -> Value:
+    """The sum of `value` over the lower lanes, and over all lanes.
+
+    A barrier must separate two calls that use the same scratch memory.
+    """
+    runs = ti.static(block // _RAKE)
+    totals = block + runs + opaque_zero(lane)
+    run = lane // _RAKE
+    scratch[lane + run] = value  # each run is padded by one, to spread it over the banks
+    sync()
+    if lane < runs:
+        running = 0
+        for k in ti.static(range(_RAKE)):
+            item = scratch[lane * (_RAKE + 1) + k]
+            scratch[lane * (_RAKE + 1) + k] = running
+            running += item
+        scratch[totals + lane] = running
+    sync()
+    below = scratch[lane + run]
+    total = 0
+    for k in ti.static(range(runs)):
+        below += ti.select(run == k, total, 0)
+        total += scratch[totals + k]
+    return below, total
+
+
+@ti.func
+def add_up(values: Ref, lane: int, block: Static, scratch: Ref, exchange: Ref) -> float:
+    """Lane k gets the block's sum of `values[k]`. `scratch` holds `values.n` floats a team."""
+    team = ti.static(lanes.target.team)
+    sums = lanes.team_sums(values, lane, exchange)
+    sync()
+    for r in ti.static(range(sums.n)):
+        element = r * team + lane % team
+        if element < values.n:
+            scratch[lane // team * values.n + element] = sums[r]
+    sync()
+    total = 0.0
+    if lane < values.n:
+        for other in range(block // team):
+            total += scratch[other * values.n + lane]
+    return total
+
+
+@ti.func
+def store_rows(
+    out: Ref,
+    first: int,
+    rows: int,
+    width: Static,
+    staged: Ref,
+    offset: int,
+    lane: int,
+    block: Static,
+) -> None:
+    """Copy up to `block` staged rows to `out`, from row `first` on.
+
+    Neighbouring lanes write neighbouring values: a thread that wrote its own row would be over
+    ten times slower.
+    """
+    values = ti.Vector([staged[offset + k * block + lane] for k in ti.static(range(width))])
+    for k in ti.static(range(width)):
+        if k * block + lane < rows * width:
+            out[first * width + k * block + lane] = values[k]

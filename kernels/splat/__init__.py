@@ -1,0 +1,1 @@
+"""The rasterizer: one set of mathematics, under a GPU schedule and a CPU schedule."""

@@ -1,0 +1,192 @@
+"""Blends one splat onto one column of a tile, and differentiates that.
+
+Nothing here branches, so GPU lanes stay together and the CPU's loop over columns vectorises.
+"""
+
+from rlx_splat.kernels import lanes
+from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
+from rlx_splat.kernels.splat.layout import TILE_HEIGHT, moment_count
+from rlx_splat.kernels.vectors import join, read_vector
+
+_MOST_ALPHA = 0.999
+_LEAST_COVER = 1e-10
+_STEEPEST = 20.0  # where the Gaussian rises faster than this, the whole column is skipped anyway
+_ROWS = tuple(float(row) for row in range(TILE_HEIGHT))
+
+
+@compile_time
+def channel_count(depth: bool) -> int:
+    """What the forward accumulates: red, green and blue; for depth, z and the weight too."""
+    return 5 if depth else 3
+
+
+@ti.func
+def column_decay(splat: Ref) -> float:
+    """By how much the ratio of one pixel's Gaussian to the last falls with each row."""
+    return lanes.exp(-ti.min(splat.whiten.z**2, 80.0))
+
+
+@ti.func
+def _footprint(splat: Ref, decay: float, top: Ref, ray: Static) -> Value:
+    """Alpha before its clamp, down the column whose first pixel's centre is `top`."""
+    a, b, c = splat.whiten
+    offset = top - splat.centre
+    u = a * offset.x
+    v = b * offset.x + c * offset.y + c * ti.Vector(_ROWS)
+    alpha, q, shrink = ti.Vector(_ROWS), ti.Vector(_ROWS), ti.Vector(_ROWS)
+    if ti.static(ray):
+        flat = u * u + v * v
+        ahead = 1 - splat.tilt.x * u - splat.tilt.y * v
+        scale = 1 / ti.max(splat.tilt.z * flat + ahead * ahead, 1e-20)
+        q, shrink = ti.min(flat * scale, 1e3), ahead * scale
+        for row in ti.static(range(TILE_HEIGHT)):
+            alpha[row] = lanes.exp(splat.log_opacity - 0.5 * q[row])
+        alpha = ti.select(ahead > 0, alpha, 0.0)
+    else:
+        # Two exponentials serve the whole column.
+        alpha[0] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[0] * v[0]))
+        ratio = lanes.exp(ti.min(-c * (v[0] + 0.5 * c), _STEEPEST))
+        for row in ti.static(range(1, TILE_HEIGHT)):
+            alpha[row] = alpha[row - 1] * ratio
+            ratio *= decay
+    return ti.Struct(alpha=alpha, u=u, v=v, q=q, shrink=shrink)
+
+
+@ti.func
+def _in_picture(pixel: Ref, settings: Ref) -> Value:
+    """1 for each pixel of the column from `pixel` that is in the picture, and 0 for the rest."""
+    inside = (pixel.x < settings.size.x) & (pixel.y + ti.Vector(_ROWS) < settings.size.y)
+    return ti.select(inside, 1.0, 0.0)
+
+
+@ti.func
+def _open(column: Ref, settings: Ref, variant: Static) -> Value:
+    """Which pixels of a column take more splats."""
+    result = column.transmittance >= settings.threshold
+    if ti.static(variant.step_limit):
+        result &= column.steps < settings.step_limit
+    return result
+
+
+@ti.func
+def any_open(column: Ref, settings: Ref, variant: Static) -> Value:
+    return _open(column, settings, variant).any()
+
+
+@ti.func
+def _pass_light(
+    column: Ref, unclamped: Ref, cutoff: float, settings: Ref, variant: Static
+) -> Value:
+    """Dim the column behind a splat. Returns alpha, zero where it is skipped, and its weight."""
+    alpha = ti.min(unclamped, _MOST_ALPHA)
+    blended = (alpha >= cutoff) & _open(column, settings, variant)
+    alpha = ti.select(blended, alpha, 0.0)
+    weight = alpha * column.transmittance
+    column.transmittance -= weight
+    if ti.static(variant.step_limit):
+        column.steps += ti.select(blended, 1.0, 0.0)
+    return alpha, weight
+
+
+@ti.func
+def start_column(pixel: Ref, settings: Ref, variant: Static) -> Value:
+    """The forward's state for the column from `pixel`. `sums` has a row for each pixel."""
+    return ti.Struct(
+        transmittance=_in_picture(pixel, settings),
+        steps=ti.Vector([0.0] * TILE_HEIGHT),
+        sums=ti.Matrix([[0.0] * channel_count(variant.depth)] * TILE_HEIGHT),
+    )
+
+
+@ti.func
+def blend(column: Ref, splat: Ref, decay: float, top: Ref, settings: Ref, variant: Static) -> None:
+    hit = _footprint(splat, decay, top, variant.ray)
+    _, weight = _pass_light(column, hit.alpha, settings.cutoff, settings, variant)
+    carried = join(splat.features, 1.0)
+    for row, k in ti.static(ti.ndrange(TILE_HEIGHT, channel_count(variant.depth))):
+        column.sums[row, k] += weight[row] * carried[k]
+
+
+@ti.func
+def finish_pixel(column: Ref, row: Static, background: Ref, variant: Static) -> Value:
+    """A pixel's RGBA, and its expected depth."""
+    sums, left = column.sums[row, :], column.transmittance[row]
+    depth = 0.0
+    if ti.static(variant.depth):
+        depth = sums[3] / ti.max(sums[4], _LEAST_COVER)  # the weights sum to 1 - T, more exactly
+    return join(sums[:3] + left * background, 1 - left), depth
+
+
+@ti.func
+def empty_backward(pixel: Ref, settings: Ref, variant: Static) -> Value:
+    return ti.Struct(
+        transmittance=_in_picture(pixel, settings),
+        steps=ti.Vector([0.0] * TILE_HEIGHT),
+        behind=ti.Vector([0.0] * TILE_HEIGHT),
+        seeds=ti.Matrix([[0.0] * (4 if ti.static(variant.depth) else 3)] * TILE_HEIGHT),
+    )
+
+
+@ti.func
+def start_backward(
+    d_background: Ref,
+    rgba: Ref,
+    depth: Ref,
+    d_rgba: Ref,
+    d_depth: Ref,
+    pixel: Ref,
+    settings: Ref,
+    variant: Static,
+) -> Value:
+    """The backward's state for the column from `pixel`. It also adds to `d_background`.
+
+    The backward runs front to back, as the forward does. `seeds` is the gradient of each
+    feature's sum. `behind` is the part of the pixel that is yet to be blended, dotted with the
+    pixel's gradient: dimming the light behind a splat changes the loss in proportion to it.
+    """
+    column = empty_backward(pixel, settings, variant)
+    clip = settings.gradient_clip
+    for row in ti.static(range(TILE_HEIGHT)):
+        if column.transmittance[row] > 0:
+            index = (pixel.y + row) * settings.size.x + pixel.x
+            result = read_vector(rgba, 4 * index, 4)
+            seed = ti.math.clamp(read_vector(d_rgba, 4 * index, 4), -clip, clip)
+            left = 1 - result.w
+            d_background += left * seed.xyz
+            column.behind[row] = seed.xyz.dot(result.xyz) - seed.w * left
+            for k in ti.static(range(3)):
+                column.seeds[row, k] = seed[k]
+            if ti.static(variant.depth):
+                d_z = ti.math.clamp(d_depth[index], -clip, clip) / ti.max(result.w, _LEAST_COVER)
+                column.seeds[row, 3] = d_z
+                column.behind[row] += d_z * depth[index]
+    return column
+
+
+@ti.func
+def blend_backward(
+    column: Ref, splat: Ref, decay: float, top: Ref, cutoff: float, settings: Ref, variant: Static
+) -> Value:
+    """Step past a splat, and return the column's share of its moments."""
+    hit = _footprint(splat, decay, top, variant.ray)
+    alpha, weight = _pass_light(column, hit.alpha, cutoff, settings, variant)
+    features = ti.static(column.seeds.m)
+    own = weight * (column.seeds @ splat.features[:features])
+    column.behind -= own
+    g = ti.select(hit.alpha < _MOST_ALPHA, own - column.behind * alpha / (1 - alpha), 0.0)
+
+    moments = ti.Vector([0.0] * moment_count(variant.ray, variant.depth))
+    moments[0] = g.sum()
+    if ti.static(variant.ray):
+        u, v = hit.u * hit.shrink, hit.v * hit.shrink
+        gu, gv, gw = g * u, g * v, -g * hit.q
+        moments[1], moments[2], moments[9] = gu.sum(), gv.sum(), gw.sum()
+        moments[3], moments[4], moments[5] = gu.dot(u), gu.dot(v), gv.dot(v)
+        moments[10], moments[11], moments[12] = gw.dot(u), gw.dot(v), -gw.dot(hit.q)
+    else:
+        gv = g * hit.v
+        moments[1], moments[2] = hit.u * moments[0], gv.sum()
+        moments[3], moments[4], moments[5] = hit.u * moments[1], hit.u * moments[2], gv.dot(hit.v)
+    for k in ti.static(range(features)):
+        moments[6 + k if ti.static(k < 3) else moments.n - 1] = weight.dot(column.seeds[:, k])
+    return moments

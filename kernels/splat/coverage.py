@@ -1,0 +1,105 @@
+"""Which bins and tiles a projected splat reaches."""
+
+from rlx_splat.kernels.language import Ref, Static, Value, ti
+from rlx_splat.kernels.splat.layout import (
+    BIN_HEIGHT,
+    BIN_WIDTH,
+    STRIPS,
+    TILE_HEIGHT,
+    TILE_WIDTH,
+    TILES_PER_STRIP,
+)
+
+_SAFETY = 1.0002  # so that rounding never culls a pixel that blending would keep
+_UNBOUNDED = 1e15
+_CORNER_BITS, _SIDE_BITS = 9, 7
+_WHOLE_SIDE = (1 << _SIDE_BITS) - 1  # stands for "as far as the picture's edge"
+
+
+@ti.func
+def visible_q(splat: Ref, settings: Ref) -> float:
+    """The largest q at which alpha still passes the cutoff."""
+    return ti.max(2 * (splat.log_opacity - settings.log_cutoff), 0.0) * _SAFETY + 1e-5
+
+
+@ti.func
+def reach(splat: Ref, settings: Ref, ray: Static) -> float:
+    """The radius, in whitened space, outside which the splat is skipped."""
+    q = visible_q(splat, settings)
+    radius = ti.sqrt(q)
+    if ti.static(ray):
+        # The outline is a conic, with no bound if the splat crosses the camera's plane.
+        room = ti.sqrt(ti.max(1 - q * splat.tilt.z, 0.0)) - radius * splat.tilt.xy.norm()
+        radius = ti.select(room > 1e-2, radius / ti.max(room, 1e-2), _UNBOUNDED)
+    return radius
+
+
+@ti.func
+def _pixels_between(low: float, high: float, count: int) -> Value:
+    """The first and the last of `count` pixels whose centres lie in [low, high]."""
+    first = count - ti.cast(ti.math.clamp(count + 0.5 - low + 1e-3, 0.0, count), ti.i32)
+    last = ti.cast(ti.math.clamp(high + 0.5 + 1e-3, 0.0, count), ti.i32) - 1
+    return first, last
+
+
+@ti.func
+def bounding_box(splat: Ref, settings: Ref, ray: Static) -> int:
+    """The bins under the splat's bounding box, packed; 0 if it holds no pixel."""
+    a, b, c = splat.whiten
+    half = reach(splat, settings, ray) * ti.Vector([1 / a, ti.sqrt(1 + (b / a) ** 2) / c])
+    low, high = splat.centre - half, splat.centre + half
+    left, right = _pixels_between(low.x, high.x, settings.size.x)
+    top, bottom = _pixels_between(low.y, high.y, settings.size.y)
+    box = 0
+    if (left <= right) & (top <= bottom):
+        x, y = left // BIN_WIDTH, top // BIN_HEIGHT
+        columns = ti.min(right // BIN_WIDTH - x + 1, _WHOLE_SIDE)
+        rows = ti.min(bottom // BIN_HEIGHT - y + 1, _WHOLE_SIDE)
+        box = ((rows << _SIDE_BITS | columns) << _CORNER_BITS | y) << _CORNER_BITS | x
+    return box
+
+
+@ti.func
+def unpack_box(box: int, settings: Ref) -> Value:
+    x = box & ((1 << _CORNER_BITS) - 1)
+    y = (box >> _CORNER_BITS) & ((1 << _CORNER_BITS) - 1)
+    columns = (box >> 2 * _CORNER_BITS) & _WHOLE_SIDE
+    rows = (box >> 2 * _CORNER_BITS + _SIDE_BITS) & _WHOLE_SIDE
+    if columns == _WHOLE_SIDE:
+        columns = settings.bin_columns - x
+    if rows == _WHOLE_SIDE:
+        rows = settings.bin_count // settings.bin_columns - y
+    return ti.Struct(x=x, y=y, columns=columns, rows=rows)
+
+
+@ti.func
+def rows_reached(splat: Ref, radius: float, corner: Ref, width: Static) -> Value:
+    """The first and last row of a bin that the splat reaches, in `width` columns from `corner`.
+
+    The last is less than the first if there are none.
+    """
+    a, b, c = splat.whiten
+    offset = corner - splat.centre
+    left = ti.max(a * (offset.x + 0.5), -radius)
+    right = ti.min(a * (offset.x + (width - 0.5)), radius)
+    # Along the outline, c dy = +-sqrt(radius^2 - u^2) - slope u, with its extremes at -+peak.
+    slope = b / a
+    peak = radius * slope * ti.rsqrt(1 + slope * slope)
+    u = ti.min(ti.max(ti.Vector([peak, -peak]), left), right)
+    arc = ti.sqrt(ti.max(radius * radius - u * u, 0.0))
+    y = (ti.Vector([-arc.x, arc.y]) - slope * u) * (1 / c) - offset.y
+    first, last = _pixels_between(y.x, y.y, BIN_HEIGHT)
+    return first, ti.select(left <= right, last, -1)
+
+
+@ti.func
+def tile_mask(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> int:
+    """A bit for each tile of the bin at `corner` that the splat reaches, strip by strip."""
+    radius = reach(splat, settings, ray)
+    mask = 0
+    for strip in ti.static(range(STRIPS)):
+        start = corner + ti.Vector([strip * TILE_WIDTH, 0])
+        first, last = rows_reached(splat, radius, start, TILE_WIDTH)
+        tiles = (2 << ti.max(last, 0) // TILE_HEIGHT) - (1 << first // TILE_HEIGHT)
+        mask |= ti.select(first <= last, tiles, 0) << strip * TILES_PER_STRIP
+    return mask

@@ -1,0 +1,145 @@
+"""The CPU's schedule for projection, its backward, and the lists: threads take runs of splats."""
+
+import numpy as np
+
+from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Static, ti
+from rlx_splat.kernels.splat import coverage, listing, projection, projection_backward, view
+from rlx_splat.kernels.splat.layout import (
+    BIN_ROW,
+    END,
+    HEADER,
+    START,
+    bin_field,
+    record_size,
+    write_record,
+)
+from rlx_splat.kernels.vectors import write_vector
+
+_RUN = 512
+
+
+@ti.kernel
+def project(
+    positions: Floats,
+    scales: Floats,
+    rotations: Floats,
+    opacities: Floats,
+    colors: Floats,
+    sh_coeffs: Floats,
+    count: int,
+    meta: Floats,
+    packed: Floats,
+    shading: Static,
+    records: Floats,
+    boxes: Ints,
+    bins: Ints,
+) -> Nothing:
+    for _ in range(1):
+        for item in range(bin_field(view.read_settings(packed).bin_count, 0)):
+            bins[item] = 0
+    ti.loop_config(block_dim=1)
+    for run in range((count + _RUN - 1) // _RUN):
+        camera, settings = view.read_camera(meta), view.read_settings(packed)
+        for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
+            splat = projection.read_splat(positions, scales, rotations, opacities, index)
+            record, box, key = projection.project(
+                splat, colors, sh_coeffs, index, camera, settings, shading
+            )
+            boxes[index] = box
+            if box != 0:
+                boxes[count + index] = key
+                write_record(records, index * record_size(shading.ray), record, shading.ray)
+                projection.count_bins(bins, box, settings)
+    for _ in range(1):
+        total = ti.i64(0)
+        for index in range(view.read_settings(packed).bin_count):
+            start = ti.cast(total, ti.i32)
+            total += bins[bin_field(index, END)]
+            bins[bin_field(index, START)], bins[bin_field(index, END)] = start, start
+        listing.write_total(bins, total)
+
+
+@ti.kernel
+def emit(
+    records: Floats,
+    boxes: Ints,
+    count: int,
+    packed: Floats,
+    ray: Static,
+    bins: Ints,
+    entries: Longs,
+) -> Nothing:
+    ti.loop_config(block_dim=1)
+    for run in range((count + _RUN - 1) // _RUN):
+        settings = view.read_settings(packed)
+        for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
+            area = coverage.unpack_box(boxes[index], settings)
+            for row in range(area.rows):
+                for column in range(area.columns):
+                    key = boxes[count + index]
+                    listing.emit(
+                        bins, entries, records, index, key, area, column, row, settings, ray
+                    )
+
+
+def sort_lists(bins: np.ndarray, bin_count: int, entries: np.ndarray, lists: np.ndarray) -> None:
+    """NumPy's vectorised sort is several times faster than any that Taichi compiles for a CPU."""
+    rows = bins[HEADER:][: bin_count * BIN_ROW].reshape(bin_count, BIN_ROW)
+    for start, end in rows[rows[:, END] > rows[:, START] + 1][:, [START, END]].tolist():
+        entries[start:end].sort()
+    lists[:] = entries  # keeps the low halves
+
+
+@ti.kernel
+def project_backward(
+    positions: Floats,
+    scales: Floats,
+    rotations: Floats,
+    opacities: Floats,
+    sh_coeffs: Floats,
+    count: int,
+    meta: Floats,
+    packed: Floats,
+    shading: Static,
+    depth: Static,
+    records: Floats,
+    moments: Floats,
+    d_positions: Floats,
+    d_scales: Floats,
+    d_rotations: Floats,
+    d_opacities: Floats,
+    d_colors: Floats,
+    d_sh_coeffs: Floats,
+    d_meta: Floats,
+) -> Nothing:
+    ti.loop_config(block_dim=1)
+    for run in range((count + _RUN - 1) // _RUN):
+        camera, settings = view.read_camera(meta), view.read_settings(packed)
+        d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
+        for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
+            gradient = projection_backward.no_gradient(shading)
+            sums, touched = projection_backward.read_moments(moments, index, shading, depth)
+            if touched:
+                splat = projection.read_splat(positions, scales, rotations, opacities, index)
+                projection_backward.project_backward(
+                    gradient,
+                    d_camera,
+                    splat,
+                    sums,
+                    records,
+                    sh_coeffs,
+                    index,
+                    camera,
+                    settings,
+                    shading,
+                )
+            write_vector(d_positions, 3 * index, gradient.position)
+            write_vector(d_scales, 3 * index, gradient.log_scale)
+            write_vector(d_rotations, 4 * index, gradient.rotation)
+            d_opacities[index] = gradient.opacity
+            write_vector(d_colors, 3 * index, gradient.colour)
+            for k in ti.static(range(shading.stored)):
+                row = gradient.basis[k] * gradient.colour
+                write_vector(d_sh_coeffs, 3 * (index * shading.stored + k), row)
+        for k in ti.static(range(view.CAMERA_GRADIENTS)):
+            ti.atomic_add(d_meta[view.camera_gradient_slot(k)], d_camera[k])

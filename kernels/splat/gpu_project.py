@@ -1,0 +1,151 @@
+"""The GPU's schedule for projection and its backward: a thread a splat, stored through the block."""
+
+from rlx_splat.kernels import block, lanes
+from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, ti
+from rlx_splat.kernels.splat import projection, projection_backward, view
+from rlx_splat.kernels.splat.gpu_order import check_loops, clear_bins, plan_lists
+from rlx_splat.kernels.splat.layout import record_size, write_record
+from rlx_splat.kernels.vectors import write_vector
+
+BLOCK = 192  # whole rows of SH gradients: 3, 12 and 48 all divide it
+_WIDTHS = (3, 3, 4, 1, 3)  # of the first five scene arrays
+_OFFSETS = tuple(BLOCK * sum(_WIDTHS[:k]) for k in range(6))  # where the backward stages them
+
+
+@ti.kernel
+def project(
+    positions: Floats,
+    scales: Floats,
+    rotations: Floats,
+    opacities: Floats,
+    colors: Floats,
+    sh_coeffs: Floats,
+    count: int,
+    meta: Floats,
+    packed: Floats,
+    shading: Static,
+    records: Floats,
+    boxes: Ints,
+    bins: Ints,
+) -> Nothing:
+    """Fill `records`, `boxes` (then the sort keys, in its second half) and the plan in `bins`."""
+    clear_bins(bins, packed)
+    size = ti.static(record_size(shading.ray))
+    ti.loop_config(block_dim=BLOCK)
+    for thread in range(lanes.target.blocks * BLOCK):
+        staged = block.shared(BLOCK * size, ti.f32)
+        any_drawn = block.shared(1, ti.i32)
+        lane = thread % BLOCK
+        first = thread - lane
+        while first < count:
+            camera, settings = view.read_camera(meta), view.read_settings(packed)
+            index = first + lane
+            box = 0
+            if index < count:
+                splat = projection.read_splat(positions, scales, rotations, opacities, index)
+                record, box, key = projection.project(
+                    splat, colors, sh_coeffs, index, camera, settings, shading
+                )
+                write_record(staged, lane * size, record, shading.ray)
+                boxes[index] = box
+                boxes[count + index] = key
+            if box != 0:
+                any_drawn[block.opaque_zero(lane)] = first
+                projection.count_bins(bins, box, settings)
+            block.sync()
+            if any_drawn[block.opaque_zero(lane)] == first:
+                block.store_rows(
+                    records, first, ti.min(count - first, BLOCK), size, staged, 0, lane, BLOCK
+                )
+            block.sync()
+            first += lanes.target.blocks * BLOCK
+        check_loops(bins)
+    plan_lists(bins, packed)
+
+
+@ti.func
+def _store_harmonics(
+    d_sh: Ref, first: int, rows: int, staged: Ref, lane: int, stored: Static
+) -> None:
+    """Multiply staged bases and colours out as they are stored. Each lane keeps to one column."""
+    width = ti.static(3 * stored)
+    together = ti.static(BLOCK // width)
+    column, row = lane % width, lane // width
+    if row < together:
+        while row < rows:
+            basis = staged[_OFFSETS[5] + row * (stored | 1) + column // 3]
+            d_sh[(first + row) * width + column] = (
+                basis * staged[_OFFSETS[4] + row * 3 + column % 3]
+            )
+            row += together
+
+
+@ti.kernel
+def project_backward(
+    positions: Floats,
+    scales: Floats,
+    rotations: Floats,
+    opacities: Floats,
+    sh_coeffs: Floats,
+    count: int,
+    meta: Floats,
+    packed: Floats,
+    shading: Static,
+    depth: Static,
+    records: Floats,
+    moments: Floats,
+    d_positions: Floats,
+    d_scales: Floats,
+    d_rotations: Floats,
+    d_opacities: Floats,
+    d_colors: Floats,
+    d_sh_coeffs: Floats,
+    d_meta: Floats,
+) -> Nothing:
+    ti.loop_config(block_dim=BLOCK)
+    for thread in range(lanes.target.blocks * BLOCK):
+        staged = block.shared(_OFFSETS[5] + BLOCK * max(shading.stored | 1, 2), ti.f32)
+        exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
+        lane = thread % BLOCK
+        first = thread - lane
+        d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
+        while first < count:
+            index = first + lane
+            gradient = projection_backward.no_gradient(shading)
+            if index < count:
+                sums, touched = projection_backward.read_moments(moments, index, shading, depth)
+                if touched:
+                    camera, settings = view.read_camera(meta), view.read_settings(packed)
+                    splat = projection.read_splat(positions, scales, rotations, opacities, index)
+                    projection_backward.project_backward(
+                        gradient,
+                        d_camera,
+                        splat,
+                        sums,
+                        records,
+                        sh_coeffs,
+                        index,
+                        camera,
+                        settings,
+                        shading,
+                    )
+            write_vector(staged, _OFFSETS[0] + lane * 3, gradient.position)
+            write_vector(staged, _OFFSETS[1] + lane * 3, gradient.log_scale)
+            write_vector(staged, _OFFSETS[2] + lane * 4, gradient.rotation)
+            staged[_OFFSETS[3] + lane] = gradient.opacity
+            write_vector(staged, _OFFSETS[4] + lane * 3, gradient.colour)
+            write_vector(staged, _OFFSETS[5] + lane * (shading.stored | 1), gradient.basis)
+            block.sync()
+            rows = ti.min(count - first, BLOCK)
+            block.store_rows(d_positions, first, rows, 3, staged, _OFFSETS[0], lane, BLOCK)
+            block.store_rows(d_scales, first, rows, 3, staged, _OFFSETS[1], lane, BLOCK)
+            block.store_rows(d_rotations, first, rows, 4, staged, _OFFSETS[2], lane, BLOCK)
+            block.store_rows(d_opacities, first, rows, 1, staged, _OFFSETS[3], lane, BLOCK)
+            block.store_rows(d_colors, first, rows, 3, staged, _OFFSETS[4], lane, BLOCK)
+            _store_harmonics(d_sh_coeffs, first, rows, staged, lane, shading.stored)
+            block.sync()
+            first += lanes.target.blocks * BLOCK
+        if thread - lane < count:
+            total = block.add_up(d_camera, lane, BLOCK, staged, exchange)
+            if lane < view.CAMERA_GRADIENTS:
+                ti.atomic_add(d_meta[view.camera_gradient_slot(lane)], total)

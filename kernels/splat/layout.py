@@ -1,0 +1,97 @@
+"""How the picture is divided, and what the rasterizer's buffers hold.
+
+The picture is cut into bins, each with one list of splats in depth order. A bin is cut into
+tiles, and a splat is blended only on the tiles that it reaches. A thread blends one column of a
+tile. Large bins keep the sort short, and small tiles waste few pixels.
+"""
+
+from typing import NamedTuple
+
+from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
+from rlx_splat.kernels.vectors import read_vector, write_vector
+
+TILE_WIDTH = 8
+TILE_HEIGHT = 4
+BIN_WIDTH = 32
+BIN_HEIGHT = 32
+STRIPS = BIN_WIDTH // TILE_WIDTH  # columns of tiles in a bin
+TILES_PER_STRIP = BIN_HEIGHT // TILE_HEIGHT
+
+
+class Variant(NamedTuple):
+    """The choices that blending is compiled for. Everything else is a run-time value."""
+
+    ray: bool
+    depth: bool
+    step_limit: bool
+
+
+# The `bins` buffer: a header, then a row for each bin. A row fills a memory sector, as atomics
+# on one sector take turns.
+ENTRIES_LOW = 0  # list entries to make room for: the low 30 bits
+ENTRIES_HIGH = 1
+EXTRA_PARTS = 2  # how many sorting jobs there are beyond one for each bin
+LOOPS_CUT = 3  # set when a software driver ended a loop early
+HEADER = 8
+BIN_ROW = 8
+END = 0  # first the count of splats, then the end of the list as it fills
+START = 1
+PARTS = 2  # how many jobs sort the list
+LONGEST = 3  # row k holds the bin with roughly the k-th longest list
+
+
+@ti.func
+def bin_field(index: int, field: Static) -> int:
+    return HEADER + index * BIN_ROW + field
+
+
+@ti.func
+def lists_fit(bins: Ref, capacity: int) -> Value:
+    return (bins[ENTRIES_HIGH] == 0) & (bins[ENTRIES_LOW] <= capacity)
+
+
+@compile_time
+def record_size(ray: bool) -> int:
+    """The floats that describe a projected splat."""
+    return 13 if ray else 10
+
+
+@ti.func
+def read_record(records: Ref, start: int, ray: Static) -> Value:
+    """A projected splat.
+
+    A pixel's offset (dx, dy) from `centre` is whitened to u = a dx and v = b dx + c dy, where
+    `whiten` is (a, b, c). For the ewa footprints q is u^2 + v^2. Unlike the usual conic, this
+    loses no precision on thin, slanted splats. `tilt` bends q to that of the ray footprint.
+    """
+    tilt = ti.Vector([0.0, 0.0, 0.0])
+    if ti.static(ray):
+        tilt = read_vector(records, start + 10, 3)
+    return ti.Struct(
+        centre=read_vector(records, start, 2),
+        whiten=read_vector(records, start + 2, 3),
+        log_opacity=records[start + 5],
+        features=read_vector(records, start + 6, 4),  # red, green, blue and camera z
+        tilt=tilt,
+    )
+
+
+@ti.func
+def write_record(records: Ref, start: int, splat: Ref, ray: Static) -> None:
+    write_vector(records, start, splat.centre)
+    write_vector(records, start + 2, splat.whiten)
+    records[start + 5] = splat.log_opacity
+    write_vector(records, start + 6, splat.features)
+    if ti.static(ray):
+        write_vector(records, start + 10, splat.tilt)
+
+
+@compile_time
+def moment_count(ray: bool, depth: bool) -> int:
+    """The sums over pixels that the blend's backward hands to the projection's.
+
+    With g the gradient of log alpha and y the whitened offset, they are: g, g y (2), the upper
+    triangle of g y y' (3), and the colour's gradient (3). The ray footprint's y has a third
+    element, which adds g y (1) and g y y' (3). The gradient of z comes last.
+    """
+    return 9 + 4 * ray + depth

@@ -1,0 +1,54 @@
+"""Puts splats on the lists of their bins."""
+
+from rlx_splat.kernels.language import Ref, Static, ti
+from rlx_splat.kernels.splat import coverage
+from rlx_splat.kernels.splat.layout import (
+    BIN_HEIGHT,
+    BIN_WIDTH,
+    END,
+    ENTRIES_HIGH,
+    ENTRIES_LOW,
+    bin_field,
+    read_record,
+    record_size,
+)
+
+_SMALL_BOX = 4  # bins; a splat misses too few of these to repay reading its record
+
+
+@ti.func
+def write_total(bins: Ref, total: ti.i64) -> None:
+    bins[ENTRIES_LOW] = ti.cast(total & (2**30 - 1), ti.i32)
+    bins[ENTRIES_HIGH] = ti.cast(total >> 30, ti.i32)
+
+
+@ti.func
+def emit(
+    bins: Ref,
+    entries: Ref,
+    records: Ref,
+    index: int,
+    key: int,
+    area: Ref,
+    column: int,
+    row: int,
+    settings: Ref,
+    ray: Static,
+) -> None:
+    """Append a splat to one bin of its box, if it reaches that bin.
+
+    Room was counted for the whole box, so no rounding here can overfill a list. An entry is the
+    key above the index: sorted, it is in depth order with ties in index order.
+    """
+    x, y = area.x + column, area.y + row
+    reached = True
+    if area.columns * area.rows > _SMALL_BOX:
+        splat = read_record(records, index * record_size(ray), ray)
+        corner = ti.Vector([x * BIN_WIDTH, y * BIN_HEIGHT])
+        top, bottom = coverage.rows_reached(
+            splat, coverage.reach(splat, settings, ray), corner, BIN_WIDTH
+        )
+        reached = top <= bottom
+    if reached:
+        place = ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)
+        entries[place] = ti.cast(key, ti.i64) << 32 | index

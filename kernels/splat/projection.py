@@ -1,0 +1,197 @@
+"""From a splat in the world to its record on the screen."""
+
+from typing import NamedTuple
+
+from rlx_splat.kernels.language import Ref, Static, Value, ti
+from rlx_splat.kernels.splat import coverage, harmonics
+from rlx_splat.kernels.splat.layout import END, bin_field
+from rlx_splat.kernels.vectors import all_finite, join, read_vector
+
+_BLUR = 0.3  # square pixels that the ewa footprints add to the covariance
+_RAY_BLUR = 1e-12  # only keeps a splat of no width from dividing by zero
+_JACOBIAN_MARGIN = 0.15
+_LARGEST_LOG_SCALE = 25.0  # variances overflow beyond this; such a splat covers everything evenly
+
+
+class Shading(NamedTuple):
+    """The choices that projection is compiled for."""
+
+    ray: bool
+    stored: int  # SH coefficients for each channel in the array
+    used: int
+
+
+@ti.func
+def read_splat(positions: Ref, scales: Ref, rotations: Ref, opacities: Ref, index: int) -> Value:
+    return ti.Struct(
+        position=read_vector(positions, 3 * index, 3),
+        log_scale=read_vector(scales, 3 * index, 3),
+        rotation=read_vector(rotations, 4 * index, 4),
+        opacity=opacities[index],
+    )
+
+
+@ti.func
+def _rotation_matrix(unit: Ref) -> Value:
+    w, x, y, z = unit
+    return ti.Matrix(
+        [
+            [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
+            [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)],
+            [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)],
+        ]
+    )
+
+
+@ti.func
+def shape_in_world(splat: Ref, settings: Ref) -> Value:
+    """The splat's axes, as columns as long as its standard deviations."""
+    largest = ti.abs(splat.rotation).max()
+    unit = splat.rotation * (1 / largest)  # its square can neither overflow nor vanish
+    length = unit.norm()
+    unit *= 1 / length
+    shortest = splat.log_scale.max() - settings.log_anisotropy
+    log_scale = ti.max(splat.log_scale, shortest) + settings.log_radius_scale
+    deviation = ti.exp(ti.min(log_scale, _LARGEST_LOG_SCALE))
+    return ti.Struct(
+        axes=_rotation_matrix(unit) * ti.Matrix.rows([deviation, deviation, deviation]),
+        unit=unit,
+        length=length * largest,
+        shortest=shortest,
+    )
+
+
+@ti.func
+def flatten(point: Ref, axes: Ref, camera: Ref, settings: Ref, ray: Static) -> Value:
+    """Project a splat whose centre and axes are in the camera's frame.
+
+    `across` and `down` are the rows of the Jacobian times the axes, so that their dot products
+    are the covariance on the screen; `first` and `second` are the same rows, whitened.
+    """
+    slope = point.xy / point.z
+    held = slope
+    if ti.static(not ray):
+        low = (-_JACOBIAN_MARGIN * settings.size - camera.principal) / camera.focal
+        high = ((1 + _JACOBIAN_MARGIN) * settings.size - camera.principal) / camera.focal
+        held = ti.min(ti.max(slope, low), high)
+    zoom = camera.focal / point.z
+    forward = axes[2, :]
+    across = zoom.x * (axes[0, :] - held.x * forward)
+    down = zoom.y * (axes[1, :] - held.y * forward)
+    # Gram-Schmidt gives the covariance's Cholesky factor with no determinant to cancel.
+    blur = ti.static(_RAY_BLUR if ray else _BLUR)
+    variance = across.norm_sqr() + blur
+    shear = across.dot(down) / variance
+    rest = down - shear * across
+    a, c = ti.rsqrt(variance), ti.rsqrt(rest.norm_sqr() + blur * (1 + shear * shear))
+    first, second = a * across, c * rest
+    normal = first.cross(second)
+    return ti.Struct(
+        slope=slope,
+        held=held,
+        zoom=zoom,
+        across=across,
+        down=down,
+        whiten=ti.Vector([a, -c * shear, c]),
+        first=first,
+        second=second,
+        normal=normal,  # its squared length is det before / det after the blur
+        tilt=ti.Vector([forward.dot(first), forward.dot(second), forward.dot(normal)]) / point.z,
+    )
+
+
+@ti.func
+def _outside_frustum(point: Ref, axes: Ref, q: float, camera: Ref, settings: Ref) -> Value:
+    """Whether the ellipsoid of this q lies wholly beyond one of the picture's edges."""
+    outside = False
+    for axis, side in ti.static([(0, 0), (0, 1), (1, 0), (1, 1)]):
+        edge = (side * settings.size[axis] - camera.principal[axis]) / camera.focal[axis]
+        beyond = (2 * side - 1) * (point[axis] - edge * point.z)
+        outside |= beyond > ti.sqrt(q) * (axes[axis, :] - edge * axes[2, :]).norm()
+    return outside
+
+
+@ti.func
+def view_direction(position: Ref, camera: Ref) -> Value:
+    offset = position - camera.eye
+    nearness = ti.rsqrt(offset.norm_sqr())
+    return offset * nearness, nearness
+
+
+@ti.func
+def read_harmonics(sh_coeffs: Ref, index: int, shading: Static) -> Value:
+    return read_vector(sh_coeffs, index * (3 * shading.stored), 3 * shading.used)
+
+
+@ti.func
+def _shade(
+    position: Ref, camera: Ref, colors: Ref, sh_coeffs: Ref, index: int, shading: Static
+) -> Value:
+    """The colour, before it is clamped."""
+    colour = read_vector(colors, 3 * index, 3)
+    coefficients = read_harmonics(sh_coeffs, index, shading)
+    direction, _ = view_direction(position, camera)
+    basis = harmonics.basis(direction, shading.used)
+    for k in ti.static(range(3 * shading.used)):
+        colour[k % 3] += basis[k // 3] * coefficients[k]
+    return colour
+
+
+@ti.func
+def project(
+    splat: Ref, colors: Ref, sh_coeffs: Ref, index: int, camera: Ref, settings: Ref, shading: Static
+) -> Value:
+    """The splat's record, its box of bins (0 if it is not drawn), and the key that orders it.
+
+    A colour that was clamped is recorded as negative zero, for the backward to see.
+    """
+    point = camera.turn @ splat.position + camera.shift
+    record = ti.Struct(
+        centre=point.xy / point.z * camera.focal + camera.principal,
+        whiten=ti.Vector([0.0, 0.0, 0.0]),
+        log_opacity=0.0,
+        features=ti.Vector([0.0, 0.0, 0.0, point.z]),
+        tilt=ti.Vector([0.0, 0.0, 0.0]),
+    )
+    box = 0
+    if (
+        all_finite(join(point, splat.log_scale, splat.rotation, splat.opacity))
+        & (ti.abs(splat.rotation).max() > 1e-37)
+        & (splat.opacity >= settings.cutoff)
+        & (camera.near <= point.z)
+        & (point.z <= camera.far)
+    ):
+        axes = camera.turn @ shape_in_world(splat, settings).axes
+        flat = flatten(point, axes, camera, settings, shading.ray)
+        record.whiten = flat.whiten
+        dimming = ti.select(settings.antialiased != 0, flat.normal.norm(), 1.0)
+        opacity = splat.opacity * dimming
+        record.log_opacity = ti.log(ti.max(opacity, settings.cutoff))
+        drawn = opacity >= settings.cutoff
+        if ti.static(shading.ray):
+            record.tilt = ti.Vector([flat.tilt.x, flat.tilt.y, flat.tilt.z**2])
+            q = coverage.visible_q(record, settings)
+            drawn &= not _outside_frustum(point, axes, q, camera, settings)
+        if drawn & all_finite(join(record.centre, record.whiten, record.tilt)):
+            box = coverage.bounding_box(record, settings, shading.ray)
+    if box != 0:
+        colour = _shade(splat.position, camera, colors, sh_coeffs, index, shading)
+        box = ti.select(all_finite(colour), box, 0)
+        for channel in ti.static(range(3)):
+            bits = ti.bit_cast(colour[channel], ti.i32)
+            record.features[channel] = ti.bit_cast(
+                ti.select(colour[channel] < 0, -(2**31), bits & (2**31 - 1)), ti.f32
+            )
+    key = point.z
+    if ti.static(shading.ray):
+        key = point.norm_sqr()
+    return record, box, ti.bit_cast(key, ti.i32)  # positive floats order as their bits do
+
+
+@ti.func
+def count_bins(bins: Ref, box: int, settings: Ref) -> None:
+    """Make room for the splat in the list of every bin of its box."""
+    area = coverage.unpack_box(box, settings)
+    for y in range(area.y, area.y + area.rows):
+        for x in range(area.x, area.x + area.columns):
+            ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)

@@ -1,0 +1,190 @@
+"""Runs the rasterizer's stages on a device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from rlx_splat.errors import RlxError
+from rlx_splat.kernels.arrays import DeviceArray
+from rlx_splat.kernels.device import Device
+from rlx_splat.kernels.memory import HOST_MEMORY
+from rlx_splat.kernels.splat import (
+    cpu_blend,
+    cpu_project,
+    gpu_blend,
+    gpu_order,
+    gpu_project,
+    layout,
+)
+from rlx_splat.kernels.splat.layout import Variant
+from rlx_splat.kernels.splat.projection import Shading
+from rlx_splat.kernels.splat.view import pack_settings
+from rlx_splat.meta import META_SIZE
+from rlx_splat.params import BackwardParams
+
+_BYTES_PER_ENTRY = 12
+_MOST_ENTRIES = 2**30 - 1
+
+
+class _Setup:
+    """What the renders of one size of scene under one set of parameters share."""
+
+    def __init__(self, params: BackwardParams, count: int, stored: int, depth: bool) -> None:
+        render = params.render
+        ray = render.footprint == "ray"
+        band = 3 if params.sh_band is None else params.sh_band
+        self.count = count
+        self.size = (render.height, render.width)
+        self.budget = render.max_list_entries
+        self.shading = Shading(ray, stored, min(stored, (band + 1) ** 2))
+        self.variant = Variant(ray, depth, render.max_splat_steps is not None)
+        self.bin_count = math.ceil(render.width / layout.BIN_WIDTH) * math.ceil(
+            render.height / layout.BIN_HEIGHT
+        )
+        packed = pack_settings(params)
+        self.packed = DeviceArray(
+            HOST_MEMORY.borrow(packed.view(np.uint8)), packed.shape, packed.dtype
+        )
+        self.expected_entries = 0
+
+    def expect(self, needed: int) -> None:
+        """Leave the next frame a little more room than recent ones have needed."""
+        if not needed <= self.expected_entries <= 8 * needed + 4096:
+            self.expected_entries = min(
+                needed + needed // 8, self.budget or _MOST_ENTRIES, _MOST_ENTRIES
+            )
+
+
+_setup = lru_cache(maxsize=256)(_Setup)
+
+
+@dataclass
+class Frame:
+    """A render, with what its backward needs."""
+
+    rgba: DeviceArray
+    depth: DeviceArray | None
+    arrays: Sequence[DeviceArray]
+    meta: DeviceArray
+    setup: _Setup
+    records: DeviceArray
+    bins: DeviceArray
+    lists: DeviceArray = field(init=False)
+    marks: DeviceArray = field(init=False)  # on the CPU only
+
+
+def _entries_needed(header: np.ndarray, budget: int | None) -> int:
+    needed = int(header[layout.ENTRIES_HIGH]) << 30 | int(header[layout.ENTRIES_LOW])
+    if budget is not None and needed > budget:
+        raise RlxError(f"this render needs {needed} list entries, and max_list_entries is {budget}")
+    if needed > _MOST_ENTRIES:
+        raise RlxError(
+            f"the splats overlap so much that this render needs {needed:,} list entries "
+            f"({needed * _BYTES_PER_ENTRY / 2**30:,.0f} GiB), and the limit is {_MOST_ENTRIES:,}; "
+            "render a smaller image, or remove the largest splats"
+        )
+    return needed
+
+
+def _check_loops(device: Device, bins: DeviceArray) -> None:
+    if device.software and bins.head_later(layout.HEADER)()[layout.LOOPS_CUT]:
+        raise RlxError(
+            "this render is too heavy for a software Vulkan driver, which cuts long loops short; "
+            "use device cpu"
+        )
+
+
+def _draw(device: Device, frame: Frame, boxes: DeviceArray, capacity: int) -> None:
+    """Build the lists and blend them. A GPU does neither if they outgrow `capacity`."""
+    setup = frame.setup
+    entries = device.empty((capacity,), np.int64)
+    frame.lists = device.empty((capacity,), np.int32)
+    listing = (
+        frame.records,
+        boxes,
+        setup.count,
+        setup.packed,
+        setup.variant.ray,
+        frame.bins,
+        entries,
+    )
+    blending = (
+        *(frame.records, frame.bins, frame.lists, frame.meta, setup.packed),
+        *(setup.variant, frame.rgba, frame.depth or frame.rgba),
+    )
+    if device.is_gpu:
+        device.launch(gpu_order.order, *listing, frame.lists, capacity)
+        device.launch(gpu_blend.blend, *blending, capacity)
+    else:
+        device.launch(cpu_project.emit, *listing)
+        cpu_project.sort_lists(
+            frame.bins.host_view(), setup.bin_count, entries.host_view(), frame.lists.host_view()
+        )
+        frame.marks = entries  # their memory is free again
+        device.launch(cpu_blend.blend, *blending, frame.marks)
+
+
+def rasterize(
+    device: Device,
+    arrays: Sequence[DeviceArray],
+    meta: DeviceArray,
+    params: BackwardParams,
+    depth: bool,
+) -> Frame:
+    """Render the six scene arrays, shaped or flat."""
+    count = arrays[3].size
+    setup = _setup(params, count, arrays[5].size // (3 * count) if count else 1, depth)
+    records = device.empty((count, layout.record_size(setup.variant.ray)))
+    boxes = device.empty((2, count), np.int32)
+    rows = layout.HEADER + setup.bin_count * layout.BIN_ROW
+    bins = device.empty((rows + gpu_order.MOST_EXTRA_PARTS,), np.int32)
+    device.launch(
+        (gpu_project if device.is_gpu else cpu_project).project,
+        *(*arrays, count, meta, setup.packed, setup.shading, records, boxes, bins),
+    )
+    header = bins.head_later(2)
+    rgba = device.empty((*setup.size, 4))
+    frame = Frame(
+        rgba, device.empty(setup.size) if depth else None, arrays, meta, setup, records, bins
+    )
+    # A GPU goes straight on with the room that earlier frames needed, so it never waits for the
+    # host to learn the count. The rare frame that needs more is drawn again.
+    guess = setup.expected_entries if device.is_gpu else 0
+    if guess:
+        _draw(device, frame, boxes, guess)
+    needed = _entries_needed(header(), setup.budget)
+    setup.expect(needed)
+    if needed > guess or not guess:
+        _draw(device, frame, boxes, setup.expected_entries)
+    _check_loops(device, bins)
+    return frame
+
+
+def rasterize_backward(
+    device: Device, frame: Frame, d_rgba: DeviceArray, d_depth: DeviceArray | None
+) -> tuple[DeviceArray, ...]:
+    """The gradients of the six scene arrays, in their shapes, and of meta."""
+    setup = frame.setup
+    variant = setup.variant._replace(depth=d_depth is not None)
+    moments = device.empty((setup.count, layout.moment_count(variant.ray, variant.depth)))
+    d_meta = device.empty((META_SIZE,))
+    blending = (
+        *(frame.records, frame.bins, frame.lists, setup.count, setup.packed, variant),
+        *(frame.rgba, frame.depth or frame.rgba, d_rgba, d_depth or d_rgba, moments, d_meta),
+    )
+    if device.is_gpu:
+        device.launch(gpu_blend.blend_backward, *blending, frame.lists.size)
+    else:
+        shares = device.empty((frame.lists.size, moments.shape[1]))
+        device.launch(cpu_blend.blend_backward, *blending, frame.marks, shares)
+    gradients = [device.empty(array.shape) for array in frame.arrays]
+    device.launch(
+        (gpu_project if device.is_gpu else cpu_project).project_backward,
+        *(*frame.arrays[:4], frame.arrays[5], setup.count, frame.meta, setup.packed),
+        *(setup.shading, variant.depth, frame.records, moments, *gradients, d_meta),
+    )
+    _check_loops(device, frame.bins)
+    return (*gradients, d_meta)

@@ -1,0 +1,32 @@
+"""Moves short vectors between registers and flat memory, and tests them."""
+
+from typing import Any
+
+from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
+
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+
+
+@compile_time
+def join(*parts: Any) -> Value:
+    """One vector of floats from vectors and scalars."""
+    size = sum(1 if isinstance(part, float) or not part.is_tensor() else part.n for part in parts)
+    return ti.types.vector(size, ti.f32)(*parts)
+
+
+@ti.func
+def read_vector(memory: Ref, start: int, size: Static) -> Value:
+    return ti.Vector([memory[start + k] for k in ti.static(range(size))])
+
+
+@ti.func
+def write_vector(memory: Ref, start: int, values: Ref) -> None:
+    for k in ti.static(range(values.n)):
+        memory[start + k] = values[k]
+
+
+@ti.func
+def all_finite(values: Ref) -> Value:
+    """Tests the bits, since the compiler assumes that no float is NaN or infinite."""
+    return (ti.bit_cast(values, ti.i32) & _MAGNITUDE).max() < _INFINITY
