@@ -6,9 +6,14 @@ from rlx_splat.errors import RlxError
 from rlx_splat.io.capture import load_capture
 from rlx_splat.io.capture.cache import PhotoCache
 from rlx_splat.io.scene_files import load_scene, save_scene
+from rlx_splat.ir import Graph, Node, grad
+from rlx_splat.kernels.arrays import DeviceArray
+from rlx_splat.kernels.devices import available_devices
 from rlx_splat.meta import render_meta
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.reference import backward_host_slices, render_reference
+from rlx_splat.rendering import DeviceScene, SceneGradients, render, render_backward, to_device
+from rlx_splat.runtime import Executable, Session
 from rlx_splat.scene import GaussianScene
 from rlx_splat.scenes import (
     PARITY_BACKGROUND,
@@ -22,19 +27,31 @@ __all__ = [
     "BackwardParams",
     "Camera",
     "Capture",
+    "DeviceArray",
+    "DeviceScene",
+    "Executable",
     "GaussianScene",
+    "Graph",
+    "Node",
     "Photo",
     "PhotoCache",
     "RenderParams",
     "RlxError",
+    "SceneGradients",
+    "Session",
     "View",
+    "available_devices",
     "backward_host_slices",
+    "grad",
     "load_capture",
     "load_scene",
     "make_parity_scene",
     "parity_camera",
     "parity_tiny_render_params",
+    "render",
+    "render_backward",
     "render_meta",
     "render_reference",
     "save_scene",
+    "to_device",
 ]

@@ -1,0 +1,1 @@
+"""The ops. Each has its shape rule, NumPy reference, gradient rule and builder in one place."""

@@ -1,0 +1,168 @@
+"""Ops that move elements without changing them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rlx_splat.errors import RlxError
+from rlx_splat.ir.builder import Builder
+from rlx_splat.ir.node import Node, Op, Operand, Type
+from rlx_splat.ir.shapes import (
+    Axes,
+    ShapeLike,
+    as_axes,
+    as_axis,
+    as_dtype,
+    as_shape,
+    broadcast,
+    common_dtype,
+    is_negative,
+    require,
+    with_axis,
+)
+from rlx_splat.symbolic import Dim, Shape, product, terms_of
+
+if TYPE_CHECKING:
+    from rlx_splat.ir.graph import Graph
+
+_WIDEST_CONCAT = 16  # more operands than this make a tree, as a kernel takes few buffers
+
+
+def _reshape_type(x: Type, shape: Shape) -> Type:
+    spare = x.size - product(shape)
+    # Whether a symbolic size divides evenly is checked once it is known.
+    undecided = any(atom.kind != "symbol" for atoms, _ in terms_of(spare) for atom in atoms)
+    require(spare == 0 or undecided, f"{x.size} elements do not make shape {shape}")
+    return Type(shape, x.dtype)
+
+
+RESHAPE = Op(
+    "reshape",
+    _reshape_type,
+    lambda x, shape: x.reshape(shape),
+    lambda g, node, d: [g.reshape(d, node.inputs[0].shape)],
+)
+
+
+def _transpose_type(x: Type, axes: tuple[int, ...]) -> Type:
+    require(len(axes) == len(x.shape), f"{axes} must list every axis")
+    return Type(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+TRANSPOSE = Op(
+    "transpose",
+    _transpose_type,
+    lambda x, axes: x.transpose(axes),
+    lambda g, node, d: [g.transpose(d, np.argsort(node.attrs["axes"]).tolist())],
+)
+
+
+def _broadcast_type(x: Type, shape: Shape) -> Type:
+    require(broadcast(x.shape, shape) == shape, f"it does not broadcast to {shape}")
+    return Type(shape, x.dtype)
+
+
+BROADCAST_TO = Op("broadcast_to", _broadcast_type, np.broadcast_to, lambda g, node, d: [d])
+
+
+def _concat_type(*parts: Type, axis: int) -> Type:
+    others = {(len(part.shape), with_axis(part.shape, axis)) for part in parts}
+    require(len(others) == 1, f"the shapes must agree except on axis {axis}")
+    length = sum(part.shape[axis] for part in parts)
+    return Type(with_axis(parts[0].shape, axis, length), common_dtype(parts))
+
+
+def concat_spans(node: Node) -> list[tuple[Dim, Dim]]:
+    """Where each input of a concat starts along the axis, and its length."""
+    lengths = [part.shape[node.attrs["axis"]] for part in node.inputs]
+    return list(zip(accumulate([0, *lengths]), lengths, strict=False))
+
+
+CONCAT = Op(
+    "concat",
+    _concat_type,
+    lambda *parts, axis: np.concatenate(parts, axis),
+    lambda g, node, d: [g.narrow(d, node.attrs["axis"], *span) for span in concat_spans(node)],
+)
+
+
+def _narrow_type(x: Type, axis: int, start: Dim, length: Dim) -> Type:
+    inside = not any(map(is_negative, (start, length, x.shape[axis] - start - length)))
+    require(inside, f"{length} elements from {start} do not fit on axis {axis}")
+    return Type(with_axis(x.shape, axis, length), x.dtype)
+
+
+def _narrow_gradient(g: Graph, node: Node, d: Node) -> list[Node]:
+    axis, start, length = (node.attrs[key] for key in ("axis", "start", "length"))
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * d.ndim
+    widths[axis] = start, node.inputs[0].shape[axis] - start - length
+    return [g.pad(d, widths)]
+
+
+NARROW = Op(
+    "narrow",
+    _narrow_type,
+    lambda x, axis, start, length: x.take(np.arange(start, start + length), axis),
+    _narrow_gradient,
+)
+
+
+class LayoutOps(Builder):
+    def reshape(self, x: Operand, shape: ShapeLike) -> Node:
+        """The same elements in row-major order. One dimension may be -1."""
+        x, dims = self.node(x), as_shape(shape, lowest=-1)
+        if -1 in dims:
+            known = product(dim for dim in dims if dim != -1)
+            if dims.count(-1) > 1 or known == 0:
+                raise RlxError(f"reshape({x.type}): -1 is ambiguous in {dims}")
+            dims = with_axis(dims, dims.index(-1), x.size // known)
+        return x if dims == x.shape else self.apply(RESHAPE, x, shape=dims)
+
+    def transpose(self, x: Operand, axes: Axes = None) -> Node:
+        """Axis i of the result is axis `axes[i]` of `x`. By default they are reversed."""
+        x = self.node(x)
+        order = as_axes("transpose", x, axes)
+        return self.apply(TRANSPOSE, x, axes=order[::-1] if axes is None else order)
+
+    def broadcast_to(self, x: Operand, shape: ShapeLike) -> Node:
+        x, dims = self.node(x), as_shape(shape)
+        return x if dims == x.shape else self.apply(BROADCAST_TO, x, shape=dims)
+
+    def full(self, shape: ShapeLike, value: Operand, dtype: DTypeLike = "float32") -> Node:
+        return self.broadcast_to(self.node(value, as_dtype(dtype)), shape)
+
+    def concat(self, parts: Sequence[Operand], axis: int = 0) -> Node:
+        if not isinstance(parts, Sequence) or not parts:
+            raise RlxError(f"concat needs a list of at least one operand, not {parts!r}")
+        nodes = self.nodes(*parts)
+        axis = as_axis("concat", nodes[0], axis)
+        if len(nodes) > _WIDEST_CONCAT:
+            groups = [nodes[i : i + _WIDEST_CONCAT] for i in range(0, len(nodes), _WIDEST_CONCAT)]
+            return self.concat([self.concat(group, axis) for group in groups], axis)
+        return nodes[0] if len(nodes) == 1 else self.apply(CONCAT, *nodes, axis=axis)
+
+    def narrow(self, x: Operand, axis: int, start: Dim, length: Dim) -> Node:
+        """`length` elements along an axis, from `start` on."""
+        x = self.node(x)
+        axis, (start, length) = as_axis("narrow", x, axis), as_shape([start, length])
+        if (start, length) == (0, x.shape[axis]):
+            return x
+        return self.apply(NARROW, x, axis=axis, start=start, length=length)
+
+    def pad(self, x: Operand, widths: Sequence[tuple[Dim, Dim]], value: Operand = 0) -> Node:
+        """`x` with (before, after) copies of `value` added along each axis."""
+        x = self.node(x)
+        if np.shape(np.array(widths, object)) != (x.ndim, 2) and (x.ndim or len(widths)):
+            raise RlxError(f"pad({x.type}): give (before, after) for each axis, not {widths}")
+        for axis, (before, after) in enumerate(widths):
+            ends = [
+                [self.full(with_axis(x.shape, axis, width), value, x.dtype)] if width != 0 else []
+                for width in (before, after)
+            ]
+            x = self.concat([*ends[0], x, *ends[1]], axis)
+        return x

@@ -1,0 +1,110 @@
+"""The plain schedules: every iteration computes its own results, alone or with a few lanes."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from rlx_splat.kernels.language import Value
+from rlx_splat.kernels.tensor import scalars, terms
+from rlx_splat.kernels.tensor.scalars import hold
+from rlx_splat.kernels.tensor.stage import Axis, Stage, spread
+from rlx_splat.kernels.tensor.terms import REDUCTIONS, TRUE, Term
+from rlx_splat.kernels.tensor.trace import Trace, assign, barrier, element, shared_array
+from rlx_splat.symbolic import Dim, ceil_div, product
+
+
+def _accumulate(reduction: Term, total: Value, value: Value) -> None:
+    dtype = reduction.dtype
+    assign(total, scalars.apply(REDUCTIONS[reduction.op], dtype, dtype, total, value))
+
+
+def _reduce(trace: Trace, stage: Stage, loops: Sequence[Axis], where: Term = TRUE) -> None:
+    """Run the stage's reductions through these serial loops, and make their results known."""
+    totals = [hold(trace.value(terms.neutral(part.op, part.dtype))) for part in stage.reductions]
+    with ExitStack() as nest:
+        for axis in loops:
+            nest.enter_context(trace.loop(axis))
+        with trace.when(where):
+            for reduction, total in zip(stage.reductions, totals, strict=True):
+                _accumulate(reduction, total, trace.value(reduction.args[0]))
+    trace.known.update(zip(stage.reductions, totals, strict=True))
+
+
+@dataclass(frozen=True)
+class CpuLoops:
+    """The last `inner` axes are serial loops, and the others are shared among the workers."""
+
+    workers: int
+    inner: int
+
+    def emit(self, trace: Trace, stage: Stage) -> None:
+        cut = len(stage.axes) - self.inner
+        task = Axis("task.0", product(axis.extent for axis in stage.axes[:cut]))
+        stage = stage.rewritten(spread(task.position, stage.axes[:cut]))
+        with trace.cores(task, self.workers), ExitStack() as nest:
+            for axis in stage.axes[cut:]:
+                nest.enter_context(trace.loop(axis))
+            _reduce(trace, stage, stage.over)
+            trace.store(stage.stores)
+
+
+@dataclass(frozen=True)
+class GpuLoops:
+    """`lanes` threads share each iteration, and take turns along its first reduced axis.
+
+    They are neighbours if that axis runs through memory, and otherwise as far apart as can be.
+    """
+
+    threads: int = 128
+    lanes: int = 1
+    adjacent: bool = True
+
+    def emit(self, trace: Trace, stage: Stage) -> None:
+        teams = self.threads // self.lanes
+        block, thread = Axis("block.0", ceil_div(stage.size, teams)), Axis("thread.0", self.threads)
+        if self.adjacent:
+            team, lane = thread.position // self.lanes, thread.position % self.lanes
+        else:
+            team, lane = thread.position % teams, thread.position // teams
+        # These two stand for sums that may overshoot, and are only used where they do not.
+        item, step = Axis("item.0", stage.size), Axis("step.0", 1)
+        item_position = block.position * teams + team
+        live = terms.inside(item_position, stage.size)
+        known = spread(item.position, stage.axes)
+        loops, within = stage.over, TRUE
+        if self.lanes > 1:
+            shared, *others = stage.over
+            step = Axis(step.name, ceil_div(shared.extent, self.lanes))
+            known[shared.name] = step.position * self.lanes + lane
+            loops, within = (step, *others), terms.inside(known[shared.name], shared.extent)
+        stage = stage.rewritten(known)
+        with trace.blocks(block, thread):
+            trace.known[item.name] = trace.index(item_position)
+            if self.lanes == 1:
+                with trace.when(live):
+                    _reduce(trace, stage, loops)
+                    trace.store(stage.stores)
+                return
+            _reduce(trace, stage, loops, terms.both(live, within))
+            self._join_lanes(trace, stage.reductions, thread.position, lane)
+            with trace.when(terms.both(live, terms.at_least(0, lane))):
+                trace.store(stage.stores)
+
+    def _join_lanes(self, trace: Trace, reductions: list[Term], thread: Dim, lane: Dim) -> None:
+        """Leave the totals with the first lane, by an eight-way tree in shared memory."""
+        apart = 1 if self.adjacent else self.threads // self.lanes
+        rows = [shared_array(self.threads, reduction.dtype) for reduction in reductions]
+        active = self.lanes
+        while active > 1:
+            with trace.when(terms.at_least(active - 1, lane)):
+                for reduction, row in zip(reductions, rows, strict=True):
+                    assign(element(row, trace.index(thread)), trace.known[reduction])
+            barrier()
+            branches = min(active, 8)
+            active //= branches
+            with trace.when(terms.at_least(active - 1, lane)):
+                for reduction, row in zip(reductions, rows, strict=True):
+                    for branch in range(1, branches):
+                        other = element(row, trace.index(thread + branch * active * apart))
+                        _accumulate(reduction, trace.known[reduction], hold(other))
+        barrier()  # the block may go on to more work, and write to the rows again

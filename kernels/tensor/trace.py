@@ -1,0 +1,217 @@
+"""Writes terms and loops into the Taichi kernel that is being compiled.
+
+The functions here run once, at compile time. They use the builder that Taichi's own front end
+uses, because a stage is data and has no Python source for that front end to read.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from rlx_splat.kernels.lanes import target
+from rlx_splat.kernels.language import Value, ti
+from rlx_splat.kernels.tensor import scalars, terms
+from rlx_splat.kernels.tensor.scalars import COMPUTED_AS, STORED_AS, Expr, hold
+from rlx_splat.kernels.tensor.stage import Axis, Store
+from rlx_splat.kernels.tensor.terms import TRUE, Term
+from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, terms_of
+
+MOST_ELEMENTS = 1 << 30
+_CPU_GRAIN = 512  # Taichi gives a CPU thread at least this many iterations
+
+
+def _builder() -> Any:
+    return ti.lang.impl.get_runtime().compiling_callable.ast_builder()
+
+
+def _nowhere() -> Any:
+    return ti._lib.core.DebugInfo("")
+
+
+def assign(variable: Value, value: Value) -> None:
+    _builder().expr_assign(variable.ptr, Expr(value).ptr, _nowhere())
+
+
+def element(array: Value, index: Value) -> Value:
+    return ti.lang.impl.subscript(None, array, index)
+
+
+def shared_array(size: int, dtype: np.dtype) -> Value:
+    return ti.simt.block.SharedArray((size,), COMPUTED_AS[dtype])
+
+
+def barrier() -> None:
+    ti.simt.block.sync()
+
+
+class Trace:
+    """The state of one kernel's tracing: what has been computed in the enclosing blocks."""
+
+    def __init__(self, arrays: Sequence[Value], sizes: Mapping[str, Value]) -> None:
+        self._arrays = arrays
+        self.known: ChainMap[Any, Value] = ChainMap(dict(sizes))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+
+    @contextmanager
+    def _range(self, count: Value) -> Iterator[Value]:
+        index = Expr(_builder().make_id_expr(""))
+        _builder().begin_frontend_range_for(index.ptr, Expr(0).ptr, Expr(count).ptr, _nowhere())
+        with self.scope():
+            yield index
+        _builder().end_frontend_range_for()
+
+    @contextmanager
+    def loop(self, axis: Axis) -> Iterator[None]:
+        """A serial loop."""
+        with self._range(self.index(axis.extent)) as index:
+            self.known[axis.name] = index
+            yield
+
+    @contextmanager
+    def when(self, condition: Term) -> Iterator[None]:
+        if condition is TRUE:
+            yield
+            return
+        _builder().begin_frontend_if((self.value(condition) != 0).ptr, _nowhere())
+        _builder().begin_frontend_if_true()
+        with self.scope():
+            yield
+        _builder().pop_scope()
+        _builder().begin_frontend_if_false()
+        _builder().pop_scope()
+
+    @contextmanager
+    def blocks(self, block: Axis, thread: Axis) -> Iterator[None]:
+        """A GPU launch. A grid whose size depends on an argument would cost a second one."""
+        assert isinstance(thread.extent, int)
+        fixed = isinstance(block.extent, int)
+        grid = block.extent if fixed else target.blocks
+        ti.loop_config(block_dim=thread.extent)
+        with self._range(grid * thread.extent) as index:
+            self.known[thread.name] = hold(_unsigned(ti.raw_mod, index, thread.extent))
+            first = self.known[block.name] = hold(_unsigned(ti.raw_div, index, thread.extent))
+            if fixed:
+                yield
+                return
+            with self._range(ti.raw_div(self.index(block.extent + grid - 1) - first, grid)) as turn:
+                self.known[block.name] = hold(first + turn * grid)
+                yield
+
+    @contextmanager
+    def cores(self, axis: Axis, workers: int) -> Iterator[None]:
+        """A CPU loop, in equal runs on this many threads."""
+        ti.loop_config(serialize=workers == 1)
+        with self._range((workers - 1) * _CPU_GRAIN + 1) as index:
+            run = self.index(ceil_div(axis.extent, workers))
+            first = hold(ti.raw_div(index, _CPU_GRAIN) * run)
+            count = ti.min(run, self.index(axis.extent) - first)
+            with self._range(ti.select(ti.raw_mod(index, _CPU_GRAIN) == 0, count, 0)) as step:
+                self.known[axis.name] = hold(first + step)
+                yield
+
+    def index(self, dim: Dim) -> Value:
+        """An index expression. Its leading terms are shared with others that begin alike."""
+        if not isinstance(dim, Symbolic):
+            return dim
+        if dim not in self.known:
+            pieces = sorted(dim.terms, key=lambda piece: not piece[0])
+            atoms, value = pieces[-1]
+            for atom in atoms:
+                value = self._atom(atom) * value
+            if len(pieces) > 1:
+                value = self.index(Symbolic(tuple(pieces[:-1]))) + value
+            self.known[dim] = hold(value)
+        return self.known[dim]
+
+    def offset(self, dim: Dim) -> Value:
+        """An index into an array.
+
+        The mask changes nothing, but shows LLVM that adding the constant cannot overflow. Only then
+        does it see that neighbouring elements have neighbouring addresses.
+        """
+        constant = dict(terms_of(dim)).get((), 0)
+        if not isinstance(dim, Symbolic) or not never_negative(dim - constant):
+            return self.index(dim)
+        key = "offset", dim - constant
+        if key not in self.known:
+            self.known[key] = hold(self.index(dim - constant) & (MOST_ELEMENTS - 1))
+        return self.known[key] + constant
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom.kind == "symbol":
+            return self.known[atom.name]
+        if atom not in self.known:
+            dividend, divisor = self.index(atom.dividend), self.index(atom.divisor)
+            if isinstance(atom.divisor, Symbolic):
+                divisor = ti.max(divisor, 1)
+            if never_negative(atom.dividend):
+                value = _unsigned(
+                    ti.raw_div if atom.kind == "//" else ti.raw_mod, dividend, divisor
+                )
+            else:
+                value = dividend // divisor if atom.kind == "//" else dividend % divisor
+            self.known[atom] = hold(value)
+        return self.known[atom]
+
+    def value(self, term: Term) -> Value:
+        if term.op == "literal":
+            return scalars.constant(terms.literal_value(term), term.dtype)
+        if term not in self.known:
+            self.known[term] = hold(self._compute(term))
+        return self.known[term]
+
+    def _compute(self, term: Term) -> Value:
+        match term.op, term.args:
+            case "integer", (dim,):
+                return self.index(dim)
+            case "at_least", (dim, low):
+                return ti.select(self.index(dim) >= low, 1, 0)
+            case "load", _:
+                return ti.cast(self._place(term), COMPUTED_AS[term.dtype])
+            case "let", (name, position, body):
+                index = self.value(position)
+                with self.scope():
+                    self.known[name] = index
+                    return self.value(body)
+            case "guard", (condition, chosen, otherwise):
+                simple = otherwise.op == "literal"
+                result = hold(self.value(otherwise if simple else terms.literal(0, term.dtype)))
+                with self.when(condition):
+                    assign(result, self.value(chosen))
+                if not simple:
+                    with self.when(terms.term("logical_not", terms.BOOL, condition)):
+                        assign(result, self.value(otherwise))
+                return result
+        return scalars.apply(term.op, term.args[-1].dtype, term.dtype, *map(self.value, term.args))
+
+    def _place(self, load: Term) -> Value:
+        argument, offset = load.args
+        return element(self._arrays[argument.number], self.offset(offset))
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """All values come first, as every store makes Taichi fetch each array's address again."""
+        for store in stores:
+            if store.where is TRUE:
+                self.value(store.value)
+        for place, value, where, adds in stores:
+            with self.when(where), self.scope():
+                stored = ti.cast(self.value(value), STORED_AS[value.dtype])
+                while place.op == "let":
+                    self.known[place.args[0]], place = self.value(place.args[1]), place.args[2]
+                if adds:
+                    hold(ti.atomic_add(self._place(place), stored))
+                else:
+                    assign(self._place(place), stored)
+
+
+def _unsigned(divide: Any, a: Value, b: Value) -> Value:
+    """Unsigned division needs no correction for negative numbers."""
+    return ti.cast(divide(ti.cast(a, ti.u32), ti.cast(b, ti.u32)), ti.i32)
