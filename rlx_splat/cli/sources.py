@@ -1,0 +1,20 @@
+"""The SCENE argument: a file, or the name of a built-in scene."""
+
+import os
+
+from rlx_splat.cli.console import working
+from rlx_splat.errors import RlxError
+from rlx_splat.io.scene_files import load_scene
+from rlx_splat.scene import GaussianScene
+from rlx_splat.scenes import CASE_NAMES, Case, make_case
+
+
+def open_scene(name: str) -> tuple[GaussianScene, Case | None]:
+    """The scene; and if it is built in, the case that holds its camera and settings."""
+    if name in CASE_NAMES and not os.path.isfile(name):
+        case = make_case(name)
+        return case.scene, case
+    if name.isidentifier() and not os.path.exists(name):
+        raise RlxError(f"{name} is neither a file nor a built-in scene ({', '.join(CASE_NAMES)})")
+    with working(f"reading {name}"):
+        return load_scene(name), None
