@@ -25,7 +25,7 @@ def island(rng: Generator) -> tuple[GaussianScene, Camera, RenderParams]:
     """The scene, a camera that frames it in a wide picture, and a small size for the oracles."""
     makers = _meadow, _rock, _water, _tree, _gate, _stones
     scene = bake([part for make in makers for part in make(rng)])
-    camera = Camera.look_at((0.9, 1.7, 5.5), (0, 0.2, 0), UP, 33)
+    camera = Camera.look_at((0.9, 1.6, 5.6), (0, 0.1, 0), UP, 33)
     return scene, camera, RenderParams(width=128, height=96)
 
 
