@@ -37,6 +37,7 @@ def _start_taichi(name: str) -> None:
                 # shared-memory accesses as if no other thread could see them.
                 advanced_optimization=False,
                 cpu_max_num_threads=_cores(),
+                unrolling_limit=0,
             )
     except RuntimeError as error:
         raise RlxError(f"device {name} did not start: {error}") from None

@@ -110,12 +110,12 @@ def _gather(
     source: Ref, start: int, count: int, low: ti.i64, high: ti.i64, lane: int, keys: Ref, tally: Ref
 ) -> None:
     """Bring the keys in [low, high) to shared memory, as far as they fit, and count the lower."""
-    below, first = 0, lane
+    below, first = 0, 0
     while first < count:
         found = ti.Vector([ti.i64(_LARGEST)] * _EACH)
         for k in ti.static(range(_EACH)):
-            if first + k * BLOCK < count:
-                found[k] = source[start + first + k * BLOCK]
+            if first + k * BLOCK + lane < count:
+                found[k] = source[start + first + k * BLOCK + lane]
         for k in ti.static(range(_EACH)):
             if found[k] < low:
                 below += 1
