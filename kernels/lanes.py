@@ -25,8 +25,10 @@ class Target:
     # Blocks in every launch, each striding over the work. On CUDA a grid that depends on an
     # argument costs a second launch.
     blocks: int = 1
-    # lavapipe silently ends a thread's loops once they have turned 65,535 times in all.
-    cuts_loops: bool = False
+    # Mesa's lavapipe. It silently ends a thread's loops once they have turned 65,535 times in all.
+    # It also takes every fence for a barrier of the whole block, and Taichi puts one before each
+    # integer atomic: so those may stand only in loops that the whole block turns alike.
+    software: bool = False
 
 
 target = Target()
@@ -51,7 +53,7 @@ def describe_target(device: "Device") -> int:
     target.name = device.name
     target.team = min(width, _WIDEST_TEAM)
     target.blocks = 256 if device.software else 3072
-    target.cuts_loops = device.software
+    target.software = device.software
     return width
 
 
@@ -70,9 +72,10 @@ def any_lane(condition: Ref) -> Value:
 def _sync_subgroup() -> None:
     # On Metal the fence would become a barrier for the whole block, which subgroups that loop
     # a different number of times would never pass.
-    if ti.static(target.name == "vulkan"):
-        ti.simt.block.mem_sync()
-    ti.simt.subgroup.barrier()
+    if ti.static(not target.software):  # its lanes run in step
+        if ti.static(target.name == "vulkan"):
+            ti.simt.block.mem_sync()
+        ti.simt.subgroup.barrier()
 
 
 @compile_time

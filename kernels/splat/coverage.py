@@ -68,7 +68,7 @@ def unpack_box(box: int, settings: Ref) -> Value:
     if columns == _WHOLE_SIDE:
         columns = settings.bin_columns - x
     if rows == _WHOLE_SIDE:
-        rows = settings.bin_count // settings.bin_columns - y
+        rows = settings.bin_rows - y
     return ti.Struct(x=x, y=y, columns=columns, rows=rows)
 
 

@@ -9,6 +9,7 @@ from rlx_splat.kernels.splat.layout import (
     END,
     HEADER,
     START,
+    STEP,
     bin_field,
     record_size,
     write_record,
@@ -49,12 +50,17 @@ def project(
             if box != 0:
                 boxes[count + index] = key
                 write_record(records, index * record_size(shading.ray), record, shading.ray)
-                projection.count_bins(bins, box, settings)
+                listing.count_box(bins, box, settings)
     for _ in range(1):
-        total = ti.i64(0)
-        for index in range(view.read_settings(packed).bin_count):
+        settings = view.read_settings(packed)
+        total, large = ti.i64(0), 0
+        for index in range(settings.bin_count):
+            if index >= settings.bin_columns:
+                above = bins[bin_field(index - settings.bin_columns, STEP)]
+                bins[bin_field(index, STEP)] = bins[bin_field(index, STEP)] + above
+            large += bins[bin_field(index, STEP)]
             start = ti.cast(total, ti.i32)
-            total += bins[bin_field(index, END)]
+            total += bins[bin_field(index, END)] + large
             bins[bin_field(index, START)], bins[bin_field(index, END)] = start, start
         listing.write_total(bins, total)
 

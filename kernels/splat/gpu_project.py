@@ -2,8 +2,9 @@
 
 from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, ti
-from rlx_splat.kernels.splat import projection, projection_backward, view
-from rlx_splat.kernels.splat.gpu_order import check_loops, clear_bins, plan_lists
+from rlx_splat.kernels.splat import listing, projection, projection_backward, view
+from rlx_splat.kernels.splat.gpu_order import check_loops
+from rlx_splat.kernels.splat.gpu_plan import clear_bins, plan_lists
 from rlx_splat.kernels.splat.layout import record_size, write_record
 from rlx_splat.kernels.vectors import write_vector
 
@@ -51,7 +52,7 @@ def project(
                 boxes[count + index] = key
             if box != 0:
                 any_drawn[block.opaque_zero(lane)] = first
-                projection.count_bins(bins, box, settings)
+                listing.count_box(bins, box, settings)
             block.sync()
             if any_drawn[block.opaque_zero(lane)] == first:
                 block.store_rows(

@@ -38,6 +38,7 @@ END = 0  # first the count of splats, then the end of the list as it fills
 START = 1
 PARTS = 2  # how many jobs sort the list
 LONGEST = 3  # row k holds the bin with roughly the k-th longest list
+STEP = 4  # counts the large splats; see `count_box`
 
 
 @ti.func

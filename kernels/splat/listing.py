@@ -8,12 +8,32 @@ from rlx_splat.kernels.splat.layout import (
     END,
     ENTRIES_HIGH,
     ENTRIES_LOW,
+    STEP,
     bin_field,
     read_record,
     record_size,
 )
 
 _SMALL_BOX = 4  # bins; a splat misses too few of these to repay reading its record
+
+
+@ti.func
+def count_box(bins: Ref, box: int, settings: Ref) -> None:
+    """Make room for a splat in every bin of its box, with at most four atomics.
+
+    A small box is counted bin by bin. A larger one leaves steps at its corners: summed down each
+    column, and then along all bins in order, they give 1 inside the box and 0 outside.
+    """
+    area = coverage.unpack_box(box, settings)
+    small = ti.max(area.columns, area.rows) <= 2
+    for right, down in ti.static(ti.ndrange(2, 2)):
+        x = area.x + right * ti.select(small, 1, area.columns)
+        y = area.y + down * ti.select(small, 1, area.rows)
+        index = y * settings.bin_columns + x
+        in_box = (right < area.columns) & (down < area.rows)
+        if ti.select(small, in_box, index < settings.bin_count):
+            place = bin_field(index, 0) + ti.select(small, END, STEP)
+            ti.atomic_add(bins[place], ti.select(small, 1, 1 - 2 * (right ^ down)))
 
 
 @ti.func

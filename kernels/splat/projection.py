@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import coverage, harmonics
-from rlx_splat.kernels.splat.layout import END, bin_field
 from rlx_splat.kernels.vectors import all_finite, join, read_vector
 
 _BLUR = 0.3  # square pixels that the ewa footprints add to the covariance
@@ -186,12 +185,3 @@ def project(
     if ti.static(shading.ray):
         key = point.norm_sqr()
     return record, box, ti.bit_cast(key, ti.i32)  # positive floats order as their bits do
-
-
-@ti.func
-def count_bins(bins: Ref, box: int, settings: Ref) -> None:
-    """Make room for the splat in the list of every bin of its box."""
-    area = coverage.unpack_box(box, settings)
-    for y in range(area.y, area.y + area.rows):
-        for x in range(area.x, area.x + area.columns):
-            ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)

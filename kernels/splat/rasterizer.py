@@ -16,6 +16,7 @@ from rlx_splat.kernels.splat import (
     cpu_project,
     gpu_blend,
     gpu_order,
+    gpu_plan,
     gpu_project,
     layout,
 )
@@ -140,7 +141,7 @@ def rasterize(
     records = device.empty((count, layout.record_size(setup.variant.ray)))
     boxes = device.empty((2, count), np.int32)
     rows = layout.HEADER + setup.bin_count * layout.BIN_ROW
-    bins = device.empty((rows + gpu_order.MOST_EXTRA_PARTS,), np.int32)
+    bins = device.empty((rows + gpu_plan.MOST_EXTRA_PARTS,), np.int32)
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project,
         *(*arrays, count, meta, setup.packed, setup.shading, records, boxes, bins),

@@ -37,10 +37,12 @@ def pack_settings(params: BackwardParams) -> np.ndarray:
 def read_settings(packed: Ref) -> Value:
     size = ti.cast(read_vector(packed, 0, 2), ti.i32)
     columns = (size.x + BIN_WIDTH - 1) // BIN_WIDTH
+    rows = (size.y + BIN_HEIGHT - 1) // BIN_HEIGHT
     return ti.Struct(
         size=size,
         bin_columns=columns,
-        bin_count=columns * ((size.y + BIN_HEIGHT - 1) // BIN_HEIGHT),
+        bin_rows=rows,
+        bin_count=columns * rows,
         log_radius_scale=packed[2],
         cutoff=packed[3],
         log_cutoff=packed[4],
