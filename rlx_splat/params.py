@@ -55,17 +55,20 @@ class RenderParams:
 
 @dataclass(frozen=True)
 class BackwardParams:
-    """How to differentiate a render. Each option changes the gradient, and is off by default.
+    """How to differentiate a render. All options are off by default; three change the gradient.
 
     loss_grad_clip: each element of the incoming gradient is clamped to plus or minus this.
     sh_band: the highest SH degree used; higher coefficients are ignored and get zero gradient.
     max_anisotropy: a splat's short axes are raised to its longest divided by this.
+    screen_gradients: also give an (N, 4) array, which densification reads: the gradient by each
+        projected centre in pixels (x, y), then the sums over pixels of its absolute values (x, y).
     """
 
     render: RenderParams = field(default_factory=RenderParams)
     loss_grad_clip: float | None = None
     sh_band: int | None = None
     max_anisotropy: float | None = None
+    screen_gradients: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.render, RenderParams):

@@ -5,7 +5,7 @@ Nothing here branches, so GPU lanes stay together and the CPU's loop over column
 
 from rlx_splat.kernels import lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
-from rlx_splat.kernels.splat.layout import TILE_HEIGHT, moment_count
+from rlx_splat.kernels.splat.layout import TILE_HEIGHT, absolute_moments, moment_count
 from rlx_splat.kernels.vectors import join, read_vector
 
 _MOST_ALPHA = 0.999
@@ -175,7 +175,7 @@ def blend_backward(
     column.behind -= own
     g = ti.select(hit.alpha < _MOST_ALPHA, own - column.behind * alpha / (1 - alpha), 0.0)
 
-    moments = ti.Vector([0.0] * moment_count(variant.ray, variant.depth))
+    moments = ti.Vector([0.0] * moment_count(variant))
     moments[0] = g.sum()
     if ti.static(variant.ray):
         u, v = hit.u * hit.shrink, hit.v * hit.shrink
@@ -187,6 +187,11 @@ def blend_backward(
         gv = g * hit.v
         moments[1], moments[2] = hit.u * moments[0], gv.sum()
         moments[3], moments[4], moments[5] = hit.u * moments[1], hit.u * moments[2], gv.dot(hit.v)
+    if ti.static(variant.screen):
+        a, b, c = splat.whiten
+        pull = ti.abs(g * hit.shrink if ti.static(variant.ray) else g)
+        moments[absolute_moments(variant)] = pull.dot(ti.abs(a * hit.u + b * hit.v))
+        moments[absolute_moments(variant) + 1] = c * pull.dot(ti.abs(hit.v))
     for k in ti.static(range(features)):
         moments[6 + k if ti.static(k < 3) else moments.n - 1] = weight.dot(column.seeds[:, k])
     return moments

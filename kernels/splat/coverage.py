@@ -43,15 +43,21 @@ def _pixels_between(low: float, high: float, count: int) -> Value:
 
 
 @ti.func
+def half_size(splat: Ref, settings: Ref, ray: Static) -> Value:
+    """Half the width and height of the splat's bounding box."""
+    a, b, c = splat.whiten
+    return reach(splat, settings, ray) * ti.Vector([1 / a, ti.sqrt(1 + (b / a) ** 2) / c])
+
+
+@ti.func
 def bounding_box(splat: Ref, settings: Ref, ray: Static) -> int:
     """The bins under the splat's bounding box, packed; 0 if it holds no pixel."""
-    a, b, c = splat.whiten
-    half = reach(splat, settings, ray) * ti.Vector([1 / a, ti.sqrt(1 + (b / a) ** 2) / c])
+    half = half_size(splat, settings, ray)
     low, high = splat.centre - half, splat.centre + half
     left, right = _pixels_between(low.x, high.x, settings.size.x)
     top, bottom = _pixels_between(low.y, high.y, settings.size.y)
     box = 0
-    if (left <= right) & (top <= bottom):
+    if (left <= right) & (top <= bottom) & (half.max() > settings.least_radius):
         x, y = left // BIN_WIDTH, top // BIN_HEIGHT
         columns = ti.min(right // BIN_WIDTH - x + 1, _WHOLE_SIDE)
         rows = ti.min(bottom // BIN_HEIGHT - y + 1, _WHOLE_SIDE)

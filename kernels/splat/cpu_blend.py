@@ -182,7 +182,7 @@ def blend_backward(
     shares: Floats,
 ) -> Nothing:
     """`marks` is the forward's. `shares` gathers each entry's moments, to save on atomics."""
-    size = ti.static(moment_count(variant.ray, variant.depth))
+    size = ti.static(moment_count(variant))
     for item in range(META_SIZE):
         d_meta[item] = 0.0
     for item in range(count * size):

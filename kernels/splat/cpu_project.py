@@ -42,7 +42,7 @@ def project(
     for run in range((count + _RUN - 1) // _RUN):
         camera, settings = view.read_camera(meta), view.read_settings(packed)
         for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
-            splat = projection.read_splat(positions, scales, rotations, opacities, index)
+            splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
             record, box, key = projection.project(
                 splat, colors, sh_coeffs, index, camera, settings, shading
             )
@@ -107,7 +107,7 @@ def project_backward(
     meta: Floats,
     packed: Floats,
     shading: Static,
-    depth: Static,
+    variant: Static,
     records: Floats,
     moments: Floats,
     d_positions: Floats,
@@ -117,6 +117,7 @@ def project_backward(
     d_colors: Floats,
     d_sh_coeffs: Floats,
     d_meta: Floats,
+    d_screen: Floats,
 ) -> Nothing:
     ti.loop_config(block_dim=1)
     for run in range((count + _RUN - 1) // _RUN):
@@ -124,9 +125,11 @@ def project_backward(
         d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
         for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
             gradient = projection_backward.no_gradient(shading)
-            sums, touched = projection_backward.read_moments(moments, index, shading, depth)
+            sums, touched = projection_backward.read_moments(moments, index, variant)
             if touched:
-                splat = projection.read_splat(positions, scales, rotations, opacities, index)
+                splat = projection.read_splat(
+                    positions, scales, rotations, opacities, index, shading
+                )
                 projection_backward.project_backward(
                     gradient,
                     d_camera,
@@ -138,12 +141,16 @@ def project_backward(
                     camera,
                     settings,
                     shading,
+                    variant,
                 )
             write_vector(d_positions, 3 * index, gradient.position)
-            write_vector(d_scales, 3 * index, gradient.log_scale)
+            write_vector(d_scales, 3 * index, gradient.scale)
             write_vector(d_rotations, 4 * index, gradient.rotation)
             d_opacities[index] = gradient.opacity
-            write_vector(d_colors, 3 * index, gradient.colour)
+            if ti.static(shading.base):
+                write_vector(d_colors, 3 * index, gradient.colour)
+            if ti.static(variant.screen):
+                write_vector(d_screen, 4 * index, gradient.screen)
             for k in ti.static(range(shading.stored)):
                 row = gradient.basis[k] * gradient.colour
                 write_vector(d_sh_coeffs, 3 * (index * shading.stored + k), row)

@@ -93,7 +93,7 @@ def _has_more(cursor: Ref) -> Value:
 
 @ti.func
 def _advance(cursor: Ref, words: Ref, ray: Static) -> Value:
-    """Whether the tile has a splat this turn, and where that is staged. An empty word costs a turn."""
+    """Whether the tile has a splat this turn, and where it is staged. Empty words cost a turn."""
     if (cursor.bits == 0) & (cursor.word < cursor.last):
         cursor.word += 1
         cursor.bits = words[cursor.word]
@@ -183,9 +183,9 @@ def blend(
             for row in ti.static(range(TILE_HEIGHT)):
                 colour, z = blending.finish_pixel(column, row, background, variant)
                 write_vector(staged, 4 * ((offset.y + row) * BIN_WIDTH + offset.x), colour)
-                if ti.static(variant.depth):
-                    if (pixel.x < settings.size.x) & (pixel.y + row < settings.size.y):
-                        depth[(pixel.y + row) * settings.size.x + pixel.x] = z
+                inside = (pixel.x < settings.size.x) & (pixel.y + row < settings.size.y)
+                if inside if ti.static(variant.depth) else False:
+                    depth[(pixel.y + row) * settings.size.x + pixel.x] = z
             block.sync()
             _store_bin(rgba, staged, corner, lane, settings)
             block.sync()
@@ -222,7 +222,7 @@ def blend_backward(
     capacity: int,
 ) -> Nothing:
     """Set `moments`, and clear `d_meta` but for the background's gradient."""
-    size = ti.static(moment_count(variant.ray, variant.depth))
+    size = ti.static(moment_count(variant))
     team = ti.static(lanes.target.team)
     _clear(moments, count * size, d_meta)
     ti.loop_config(block_dim=BLOCK)

@@ -1,4 +1,4 @@
-"""The GPU's schedule for projection and its backward: a thread a splat, stored through the block."""
+"""The GPU's schedule for projection and its backward: a thread a splat."""
 
 from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, ti
@@ -9,8 +9,8 @@ from rlx_splat.kernels.splat.layout import record_size, write_record
 from rlx_splat.kernels.vectors import write_vector
 
 BLOCK = 192  # whole rows of SH gradients: 3, 12 and 48 all divide it
-_WIDTHS = (3, 3, 4, 1, 3)  # of the first five scene arrays
-_OFFSETS = tuple(BLOCK * sum(_WIDTHS[:k]) for k in range(6))  # where the backward stages them
+_WIDTHS = (3, 3, 4, 1, 3, 4)  # of the first five scene arrays, and the screen gradients
+_OFFSETS = tuple(BLOCK * sum(_WIDTHS[:k]) for k in range(7))  # where the backward stages them
 
 
 @ti.kernel
@@ -43,7 +43,9 @@ def project(
             index = first + lane
             box = 0
             if index < count:
-                splat = projection.read_splat(positions, scales, rotations, opacities, index)
+                splat = projection.read_splat(
+                    positions, scales, rotations, opacities, index, shading
+                )
                 record, box, key = projection.project(
                     splat, colors, sh_coeffs, index, camera, settings, shading
                 )
@@ -74,7 +76,7 @@ def _store_harmonics(
     column, row = lane % width, lane // width
     if row < together:
         while row < rows:
-            basis = staged[_OFFSETS[5] + row * (stored | 1) + column // 3]
+            basis = staged[_OFFSETS[6] + row * (stored | 1) + column // 3]
             d_sh[(first + row) * width + column] = (
                 basis * staged[_OFFSETS[4] + row * 3 + column % 3]
             )
@@ -92,7 +94,7 @@ def project_backward(
     meta: Floats,
     packed: Floats,
     shading: Static,
-    depth: Static,
+    variant: Static,
     records: Floats,
     moments: Floats,
     d_positions: Floats,
@@ -102,10 +104,11 @@ def project_backward(
     d_colors: Floats,
     d_sh_coeffs: Floats,
     d_meta: Floats,
+    d_screen: Floats,
 ) -> Nothing:
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.blocks * BLOCK):
-        staged = block.shared(_OFFSETS[5] + BLOCK * max(shading.stored | 1, 2), ti.f32)
+        staged = block.shared(_OFFSETS[6] + BLOCK * max(shading.stored | 1, 2), ti.f32)
         exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
         lane = thread % BLOCK
         first = thread - lane
@@ -114,10 +117,12 @@ def project_backward(
             index = first + lane
             gradient = projection_backward.no_gradient(shading)
             if index < count:
-                sums, touched = projection_backward.read_moments(moments, index, shading, depth)
+                sums, touched = projection_backward.read_moments(moments, index, variant)
                 if touched:
                     camera, settings = view.read_camera(meta), view.read_settings(packed)
-                    splat = projection.read_splat(positions, scales, rotations, opacities, index)
+                    splat = projection.read_splat(
+                        positions, scales, rotations, opacities, index, shading
+                    )
                     projection_backward.project_backward(
                         gradient,
                         d_camera,
@@ -129,21 +134,28 @@ def project_backward(
                         camera,
                         settings,
                         shading,
+                        variant,
                     )
             write_vector(staged, _OFFSETS[0] + lane * 3, gradient.position)
-            write_vector(staged, _OFFSETS[1] + lane * 3, gradient.log_scale)
+            write_vector(staged, _OFFSETS[1] + lane * 3, gradient.scale)
             write_vector(staged, _OFFSETS[2] + lane * 4, gradient.rotation)
             staged[_OFFSETS[3] + lane] = gradient.opacity
             write_vector(staged, _OFFSETS[4] + lane * 3, gradient.colour)
-            write_vector(staged, _OFFSETS[5] + lane * (shading.stored | 1), gradient.basis)
+            write_vector(staged, _OFFSETS[6] + lane * (shading.stored | 1), gradient.basis)
+            if ti.static(variant.screen):
+                write_vector(staged, _OFFSETS[5] + lane * 4, gradient.screen)
             block.sync()
             rows = ti.min(count - first, BLOCK)
             block.store_rows(d_positions, first, rows, 3, staged, _OFFSETS[0], lane, BLOCK)
             block.store_rows(d_scales, first, rows, 3, staged, _OFFSETS[1], lane, BLOCK)
             block.store_rows(d_rotations, first, rows, 4, staged, _OFFSETS[2], lane, BLOCK)
             block.store_rows(d_opacities, first, rows, 1, staged, _OFFSETS[3], lane, BLOCK)
-            block.store_rows(d_colors, first, rows, 3, staged, _OFFSETS[4], lane, BLOCK)
-            _store_harmonics(d_sh_coeffs, first, rows, staged, lane, shading.stored)
+            if ti.static(shading.base):
+                block.store_rows(d_colors, first, rows, 3, staged, _OFFSETS[4], lane, BLOCK)
+            if ti.static(variant.screen):
+                block.store_rows(d_screen, first, rows, 4, staged, _OFFSETS[5], lane, BLOCK)
+            if ti.static(shading.stored):
+                _store_harmonics(d_sh_coeffs, first, rows, staged, lane, shading.stored)
             block.sync()
             first += lanes.target.blocks * BLOCK
         if thread - lane < count:

@@ -24,6 +24,7 @@ class Variant(NamedTuple):
     ray: bool
     depth: bool
     step_limit: bool
+    screen: bool = False  # whether the backward also gives the screen gradients
 
 
 # The `bins` buffer: a header, then a row for each bin. A row fills a memory sector, as atomics
@@ -88,11 +89,18 @@ def write_record(records: Ref, start: int, splat: Ref, ray: Static) -> None:
 
 
 @compile_time
-def moment_count(ray: bool, depth: bool) -> int:
+def moment_count(variant: Variant) -> int:
     """The sums over pixels that the blend's backward hands to the projection's.
 
     With g the gradient of log alpha and y the whitened offset, they are: g, g y (2), the upper
     triangle of g y y' (3), and the colour's gradient (3). The ray footprint's y has a third
-    element, which adds g y (1) and g y y' (3). The gradient of z comes last.
+    element, which adds g y (1) and g y y' (3). Then come the absolute gradient of the centre (2),
+    and last the gradient of z.
     """
-    return 9 + 4 * ray + depth
+    return absolute_moments(variant) + 2 * variant.screen + variant.depth
+
+
+@compile_time
+def absolute_moments(variant: Variant) -> int:
+    """Where the absolute gradient of the centre stands among the moments."""
+    return 9 + 4 * variant.ray

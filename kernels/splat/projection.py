@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import coverage, harmonics
+from rlx_splat.kernels.splat.view import LEAST_BLUR
 from rlx_splat.kernels.vectors import all_finite, join, read_vector
 
-_BLUR = 0.3  # square pixels that the ewa footprints add to the covariance
-_RAY_BLUR = 1e-12  # only keeps a splat of no width from dividing by zero
 _JACOBIAN_MARGIN = 0.15
+_TINY_BITS = 70 << 23  # 2 ** -57, whose square is still a normal float
+CLAMPED = -(2**31)  # the bits of negative zero
 _LARGEST_LOG_SCALE = 25.0  # variances overflow beyond this; such a splat covers everything evenly
 
 
@@ -16,15 +17,26 @@ class Shading(NamedTuple):
     """The choices that projection is compiled for."""
 
     ray: bool
-    stored: int  # SH coefficients for each channel in the array
+    stored: int  # SH coefficients for each channel in the array; with none, colours are not clamped
     used: int
+    base: bool  # whether there is an array of base colours; if not, they are grey
+    linear: bool  # whether `scales` holds standard deviations, and not their logs
 
 
 @ti.func
-def read_splat(positions: Ref, scales: Ref, rotations: Ref, opacities: Ref, index: int) -> Value:
+def read_splat(
+    positions: Ref, scales: Ref, rotations: Ref, opacities: Ref, index: int, shading: Static
+) -> Value:
+    """`scale_slope` is the derivative of the log scale by what is stored."""
+    scale, slope = read_vector(scales, 3 * index, 3), ti.Vector([1.0, 1.0, 1.0])
+    if ti.static(shading.linear):
+        # In bits, so that a NaN stays one.
+        size = ti.bit_cast(ti.max(ti.bit_cast(scale, ti.i32) & 2**31 - 1, _TINY_BITS), ti.f32)
+        scale, slope = ti.log(size), scale / size / size
     return ti.Struct(
         position=read_vector(positions, 3 * index, 3),
-        log_scale=read_vector(scales, 3 * index, 3),
+        log_scale=scale,
+        scale_slope=slope,
         rotation=read_vector(rotations, 4 * index, 4),
         opacity=opacities[index],
     )
@@ -78,7 +90,7 @@ def flatten(point: Ref, axes: Ref, camera: Ref, settings: Ref, ray: Static) -> V
     across = zoom.x * (axes[0, :] - held.x * forward)
     down = zoom.y * (axes[1, :] - held.y * forward)
     # Gram-Schmidt gives the covariance's Cholesky factor with no determinant to cancel.
-    blur = ti.static(_RAY_BLUR if ray else _BLUR)
+    blur = LEAST_BLUR if ti.static(ray) else settings.blur
     variance = across.norm_sqr() + blur
     shear = across.dot(down) / variance
     rest = down - shear * across
@@ -127,12 +139,15 @@ def _shade(
     position: Ref, camera: Ref, colors: Ref, sh_coeffs: Ref, index: int, shading: Static
 ) -> Value:
     """The colour, before it is clamped."""
-    colour = read_vector(colors, 3 * index, 3)
-    coefficients = read_harmonics(sh_coeffs, index, shading)
-    direction, _ = view_direction(position, camera)
-    basis = harmonics.basis(direction, shading.used)
-    for k in ti.static(range(3 * shading.used)):
-        colour[k % 3] += basis[k // 3] * coefficients[k]
+    colour = ti.Vector([0.5, 0.5, 0.5])
+    if ti.static(shading.base):
+        colour = read_vector(colors, 3 * index, 3)
+    if ti.static(shading.stored):
+        coefficients = read_harmonics(sh_coeffs, index, shading)
+        direction, _ = view_direction(position, camera)
+        basis = harmonics.basis(direction, shading.used)
+        for k in ti.static(range(3 * shading.used)):
+            colour[k % 3] += basis[k // 3] * coefficients[k]
     return colour
 
 
@@ -178,9 +193,9 @@ def project(
         box = ti.select(all_finite(colour), box, 0)
         for channel in ti.static(range(3)):
             bits = ti.bit_cast(colour[channel], ti.i32)
-            record.features[channel] = ti.bit_cast(
-                ti.select(colour[channel] < 0, -(2**31), bits & (2**31 - 1)), ti.f32
-            )
+            if ti.static(shading.stored):
+                bits = ti.select(colour[channel] < 0, CLAMPED, bits & (2**31 - 1))
+            record.features[channel] = ti.bit_cast(bits, ti.f32)
     key = point.z
     if ti.static(shading.ray):
         key = point.norm_sqr()

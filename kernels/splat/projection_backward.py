@@ -2,7 +2,7 @@
 
 from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import harmonics, projection
-from rlx_splat.kernels.splat.layout import moment_count, record_size
+from rlx_splat.kernels.splat.layout import absolute_moments, moment_count, record_size
 from rlx_splat.kernels.vectors import join, read_vector
 
 
@@ -98,18 +98,19 @@ def no_gradient(shading: Static) -> Value:
     """The gradient of SH coefficient k is `basis[k] * colour`."""
     return ti.Struct(
         position=ti.Vector([0.0] * 3),
-        log_scale=ti.Vector([0.0] * 3),
+        scale=ti.Vector([0.0] * 3),
         rotation=ti.Vector([0.0] * 4),
         opacity=0.0,
         colour=ti.Vector([0.0] * 3),
-        basis=ti.Vector([0.0] * shading.stored),
+        basis=ti.Vector([0.0] * ti.static(max(shading.stored, 1))),
+        screen=ti.Vector([0.0] * 4),
     )
 
 
 @ti.func
-def read_moments(moments: Ref, index: int, shading: Static, depth: Static) -> Value:
+def read_moments(moments: Ref, index: int, variant: Static) -> Value:
     """A splat's moments, and whether any pixel gave it a gradient."""
-    count = ti.static(moment_count(shading.ray, depth))
+    count = ti.static(moment_count(variant))
     values = read_vector(moments, index * count, count)
     bits = 0
     for k in ti.static(range(count)):
@@ -129,16 +130,20 @@ def project_backward(
     camera: Ref,
     settings: Ref,
     shading: Static,
+    variant: Static,
 ) -> None:
     """Set `gradient` for a splat that was drawn, and add its share to `d_camera`."""
-    colour = read_vector(records, index * record_size(shading.ray) + 6, 3)
-    for k in ti.static(range(3)):
-        gradient.colour[k] = ti.select(ti.bit_cast(colour[k], ti.i32) < 0, 0.0, moments[6 + k])
-    basis, d_offset = _shading_backward(
-        splat.position, gradient.colour, sh_coeffs, index, camera, shading
-    )
-    for k in ti.static(range(shading.used)):
-        gradient.basis[k] = basis[k]
+    gradient.colour = moments[6:9]
+    d_offset = ti.Vector([0.0] * 3)
+    if ti.static(shading.stored):
+        colour = read_vector(records, index * record_size(shading.ray) + 6, 3)
+        clamped = ti.bit_cast(colour, ti.i32) == projection.CLAMPED
+        gradient.colour = ti.select(clamped, 0.0, gradient.colour)
+        basis, d_offset = _shading_backward(
+            splat.position, gradient.colour, sh_coeffs, index, camera, shading
+        )
+        for k in ti.static(range(shading.used)):
+            gradient.basis[k] = basis[k]
 
     point = camera.turn @ splat.position + camera.shift
     shape = projection.shape_in_world(splat, settings)
@@ -149,14 +154,17 @@ def project_backward(
         d_point, d_axes = _ray_backward(moments, flat, point)
     else:
         d_point, d_axes = _ewa_backward(moments, flat, point, axes, settings)
-    if ti.static(moments.n > moment_count(shading.ray, False)):
+    if ti.static(variant.depth):
         d_point.z += moments[moments.n - 1]
+    if ti.static(variant.screen):
+        gradient.screen[0], gradient.screen[1] = _unwhiten(flat, moments[1], moments[2])
+        for k in ti.static(range(2)):
+            gradient.screen[2 + k] = moments[absolute_moments(variant) + k]
 
     gradient.opacity = moments[0] / splat.opacity
     gradient.position = d_point @ camera.turn + d_offset
-    gradient.log_scale, gradient.rotation = _shape_backward(
-        splat, shape, camera.turn.transpose() @ d_axes
-    )
+    d_scale, gradient.rotation = _shape_backward(splat, shape, camera.turn.transpose() @ d_axes)
+    gradient.scale = d_scale * splat.scale_slope
 
     d_eye = d_offset @ camera.inverse  # as the view matrix feels it
     for row in ti.static(range(3)):

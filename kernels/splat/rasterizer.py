@@ -22,30 +22,36 @@ from rlx_splat.kernels.splat import (
 )
 from rlx_splat.kernels.splat.layout import Variant
 from rlx_splat.kernels.splat.projection import Shading
-from rlx_splat.kernels.splat.view import pack_settings
+from rlx_splat.kernels.splat.view import Dialect, pack_settings
 from rlx_splat.meta import META_SIZE
 from rlx_splat.params import BackwardParams
 
 _BYTES_PER_ENTRY = 12
 _MOST_ENTRIES = 2**30 - 1
+_OWN_DIALECT = Dialect()
 
 
 class _Setup:
     """What the renders of one size of scene under one set of parameters share."""
 
-    def __init__(self, params: BackwardParams, count: int, stored: int, depth: bool) -> None:
+    def __init__(
+        self, params: BackwardParams, dialect: Dialect, count: int, stored: int, depth: bool
+    ) -> None:
         render = params.render
         ray = render.footprint == "ray"
         band = 3 if params.sh_band is None else params.sh_band
         self.count = count
         self.size = (render.height, render.width)
         self.budget = render.max_list_entries
-        self.shading = Shading(ray, stored, min(stored, (band + 1) ** 2))
+        self.shading = Shading(
+            ray, stored, min(stored, (band + 1) ** 2), not dialect.grey_base, dialect.linear_scales
+        )
+        self.screen = params.screen_gradients
         self.variant = Variant(ray, depth, render.max_splat_steps is not None)
         self.bin_count = math.ceil(render.width / layout.BIN_WIDTH) * math.ceil(
             render.height / layout.BIN_HEIGHT
         )
-        packed = pack_settings(params)
+        packed = pack_settings(params, dialect)
         self.packed = DeviceArray(
             HOST_MEMORY.borrow(packed.view(np.uint8)), packed.shape, packed.dtype
         )
@@ -134,10 +140,11 @@ def rasterize(
     meta: DeviceArray,
     params: BackwardParams,
     depth: bool,
+    dialect: Dialect = _OWN_DIALECT,
 ) -> Frame:
     """Render the six scene arrays, shaped or flat."""
     count = arrays[3].size
-    setup = _setup(params, count, arrays[5].size // (3 * count) if count else 1, depth)
+    setup = _setup(params, dialect, count, arrays[5].size // (3 * count) if count else 1, depth)
     records = device.empty((count, layout.record_size(setup.variant.ray)))
     boxes = device.empty((2, count), np.int32)
     rows = layout.HEADER + setup.bin_count * layout.BIN_ROW
@@ -167,10 +174,10 @@ def rasterize(
 def rasterize_backward(
     device: Device, frame: Frame, d_rgba: DeviceArray, d_depth: DeviceArray | None
 ) -> tuple[DeviceArray, ...]:
-    """The gradients of the six scene arrays, in their shapes, and of meta."""
+    """The gradients of the six scene arrays, of meta, and if `params` asked, on the screen."""
     setup = frame.setup
-    variant = setup.variant._replace(depth=d_depth is not None)
-    moments = device.empty((setup.count, layout.moment_count(variant.ray, variant.depth)))
+    variant = setup.variant._replace(depth=d_depth is not None, screen=setup.screen)
+    moments = device.empty((setup.count, layout.moment_count(variant)))
     d_meta = device.empty((META_SIZE,))
     blending = (
         *(frame.records, frame.bins, frame.lists, setup.count, setup.packed, variant),
@@ -182,10 +189,11 @@ def rasterize_backward(
         shares = device.empty((frame.lists.size, moments.shape[1]))
         device.launch(cpu_blend.blend_backward, *blending, frame.marks, shares)
     gradients = [device.empty(array.shape) for array in frame.arrays]
+    gradients += [d_meta, device.empty((setup.count, 4)) if setup.screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
         *(*frame.arrays[:4], frame.arrays[5], setup.count, frame.meta, setup.packed),
-        *(setup.shading, variant.depth, frame.records, moments, *gradients, d_meta),
+        *(setup.shading, variant, frame.records, moments, *gradients),
     )
     _check_loops(device, frame.bins)
-    return (*gradients, d_meta)
+    return tuple(gradients[: 7 + setup.screen])

@@ -1,6 +1,7 @@
 """The camera and the settings, as kernels read them. Both are run-time values in small buffers."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,21 @@ from rlx_splat.kernels.vectors import read_vector
 from rlx_splat.meta import BACKGROUND, CLIP, PINHOLE, VIEWMAT
 from rlx_splat.params import BackwardParams
 
+LEAST_BLUR = 1e-12  # only keeps a splat of no width from dividing by zero
 _NO_LIMIT = 1e30
 _LEAST_CUTOFF = 1e-10  # stepping down a column underflows for fainter pixels than this
 
 
-def pack_settings(params: BackwardParams) -> np.ndarray:
+class Dialect(NamedTuple):
+    """How to read a scene. The defaults are this package's own; front ends may need others."""
+
+    linear_scales: bool = False
+    grey_base: bool = False  # ignore the base colours, and take 0.5
+    blur: float = 0.3  # square pixels that the ewa footprints add to the covariance
+    least_radius: int = 0  # a splat that reaches no more pixels than this is not drawn
+
+
+def pack_settings(params: BackwardParams, dialect: Dialect) -> np.ndarray:
     """The vector that `read_settings` takes."""
     render = params.render
     cutoff = max(render.alpha_cutoff, _LEAST_CUTOFF)
@@ -29,6 +40,8 @@ def pack_settings(params: BackwardParams) -> np.ndarray:
         render.footprint == "ewa_antialiased",
         math.log(params.max_anisotropy) if params.max_anisotropy else _NO_LIMIT,
         min(params.loss_grad_clip or _NO_LIMIT, _NO_LIMIT),
+        max(dialect.blur, LEAST_BLUR),
+        dialect.least_radius,
     )
     return np.array(values, np.float32)
 
@@ -51,6 +64,8 @@ def read_settings(packed: Ref) -> Value:
         antialiased=packed[7],
         log_anisotropy=packed[8],
         gradient_clip=packed[9],
+        blur=packed[10],
+        least_radius=packed[11],
     )
 
 

@@ -1,0 +1,36 @@
+"""The gradients on the screen, which densification reads."""
+
+import numpy as np
+import pytest
+
+import rlx_splat as rs
+from rlx_splat.kernels.devices import use_device
+from rlx_splat.kernels.splat.rasterizer import rasterize, rasterize_backward
+from rlx_splat.meta import PINHOLE
+from rlx_splat.reference import backward_reference
+
+
+def test_one_splat_against_the_oracle(device):
+    """Moving the principal point moves a splat's centre, and changes nothing else."""
+    scene = rs.GaussianScene(
+        [[0.1, 0.05, 0]],
+        np.log([[0.6, 0.2, 0.3]]),
+        [[0.8, 0.1, 0.3, 0.5]],
+        [0.7],
+        [[0.9, 0.4, 0.2]],
+    )
+    params = rs.BackwardParams(rs.RenderParams(9, 7), screen_gradients=True)
+    camera = rs.Camera.look_at((0, 0, 3), (0, 0, 0), (0, 1, 0), 50)
+    meta = rs.render_meta(camera, params.render, (0.1, 0.2, 0.3))
+    seed = np.random.default_rng(0).normal(size=(7, 9, 4)).astype(np.float32)
+    by_pixel = np.array(
+        [
+            backward_reference(scene.arrays(), meta, seed * only, params)[-1][PINHOLE][2:]
+            for only in np.eye(63).reshape(63, 7, 9, 1)
+        ]
+    )
+    with use_device(device) as held:
+        arrays = [held.upload(array) for array in scene.arrays()]
+        frame = rasterize(held, arrays, held.upload(meta), params, False)
+        (found,) = rasterize_backward(held, frame, held.upload(seed), None)[-1].numpy()
+    assert found == pytest.approx([*by_pixel.sum(axis=0), *abs(by_pixel).sum(axis=0)], rel=1e-4)
