@@ -22,6 +22,7 @@ else:
     Longs = ti.types.ndarray(ti.i64, ndim=1)
     Static = ti.template()  # known at compile time
     Ref = ti.template()  # a buffer, vector or struct, passed by reference
+    # A function that holds a top-level loop takes its scalars as Ref too: a copy costs a launch.
     Nothing = ()  # what a kernel returns; Taichi rejects `-> None` there
 
 Value: TypeAlias = Any  # a vector, matrix or struct that a ti.func returns

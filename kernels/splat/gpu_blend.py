@@ -194,13 +194,13 @@ def blend(
 
 
 @ti.func
-def _clear(values: Ref, size: int, d_meta: Ref) -> None:
+def _clear(values: Ref, count: Ref, size: Static, d_meta: Ref) -> None:
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.blocks * BLOCK):
         if thread < META_SIZE:
             d_meta[thread] = 0.0
         item = thread
-        while item < size:
+        while item < count * size:
             values[item] = 0.0
             item += lanes.target.blocks * BLOCK
 
@@ -224,7 +224,7 @@ def blend_backward(
     """Set `moments`, and clear `d_meta` but for the background's gradient."""
     size = ti.static(moment_count(variant))
     team = ti.static(lanes.target.team)
-    _clear(moments, count * size, d_meta)
+    _clear(moments, count, size, d_meta)
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.blocks * BLOCK):
         staged = block.shared(_BATCH * _stride(variant.ray), ti.f32)

@@ -32,12 +32,12 @@ def check_loops(bins: Ref) -> None:
 def _emit(
     records: Ref,
     boxes: Ref,
-    count: int,
+    count: Ref,
     packed: Ref,
     ray: Static,
     bins: Ref,
     entries: Ref,
-    capacity: int,
+    capacity: Ref,
 ) -> None:
     """A block shares out the bins of its splats evenly, as one splat may have thousands."""
     ti.loop_config(block_dim=BLOCK)
@@ -84,7 +84,7 @@ def _emit(
 
 
 @ti.func
-def _sort(count: int, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity: int) -> None:
+def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity: Ref) -> None:
     ti.loop_config(block_dim=sort.BLOCK)
     for thread in range(lanes.target.blocks * sort.BLOCK):
         bin_count, extra = view.read_settings(packed).bin_count, bins[EXTRA_PARTS]
