@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rlx_splat.cli import convert, demo, devices, info, parity, render
+from rlx_splat.cli import convert, demo, devices, info, parity, render, view
 from rlx_splat.cli.console import note
 from rlx_splat.errors import RlxError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(render.render)
+app.command()(view.view)
 app.command()(convert.convert)
 app.command()(info.info)
 app.command()(devices.devices)
@@ -50,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _fail(str(error), 1)
         except MemoryError:
             return _fail("not enough memory", 1)
+        except OSError as error:
+            return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
         except typer.TyperException as error:
             return _fail(error.format_message(), error.exit_code)
         finally:

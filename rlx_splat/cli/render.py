@@ -10,7 +10,7 @@ import typer
 
 from rlx_splat.channels import Channel, render_channel
 from rlx_splat.cli.console import counting
-from rlx_splat.cli.options import DeviceOption, SceneArgument, UpOption, Vector
+from rlx_splat.cli.options import BackgroundOption, DeviceOption, SceneArgument, UpOption, Vector
 from rlx_splat.cli.sources import open_scene
 from rlx_splat.cli.views import ViewOptions
 from rlx_splat.errors import RlxError
@@ -56,9 +56,7 @@ def render(
     view: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only the camera with this name or number.")
     ] = None,
-    background: Annotated[
-        Vector | None, typer.Option(metavar="R G B", help="From 0 to 1. Black by default.")
-    ] = None,
+    background: BackgroundOption = None,
     channel: Annotated[
         Channel, typer.Option(help="rgba leaves the background transparent.")
     ] = "color",
@@ -71,8 +69,6 @@ def render(
 ) -> None:
     """Render a scene to pictures or a video. With no camera given, it is framed for you."""
     _check_output(output, channel, fps)
-    if background is not None and not all(0 <= value <= 1 for value in background):
-        raise RlxError(f"--background takes three values from 0 to 1, not {background}")
     device = resolve_device(device)
     scene, case = open_scene(source)
     options = ViewOptions(width, height, eye, target, up, fov, orbit, cameras, view)
