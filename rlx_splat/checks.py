@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from rlx_splat.errors import RlxError
 
 
-def real_array(name: str, value: ArrayLike, dtype: DTypeLike) -> np.ndarray:
+def real_array(name: str, value: ArrayLike, dtype: DTypeLike | None) -> np.ndarray:
     """`value` as a contiguous array of `dtype`, without a copy if it already is one."""
     try:
         array = np.asarray(value)

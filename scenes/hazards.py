@@ -86,7 +86,8 @@ def subpixel(rng: Generator) -> Setup:
 
 def odd_size(rng: Generator) -> Setup:
     params = RenderParams(width=97, height=67)
-    camera = Camera.from_matrices(_camera().viewmat, [[88, 0, 31.7], [0, 61, 45.2], [0, 0, 1]])
+    intrinsics = np.array([[88, 0, 31.7], [0, 61, 45.2], [0, 0, 1]])
+    camera = Camera.from_matrices(_camera().viewmat, intrinsics)
     scene = _scatter(rng, 500, camera, params, at=((-20, -15), (117, 82)))
     return replace(scene, sh_coeffs=rng.normal(0, 0.2, (len(scene), 4, 3))), camera, params
 

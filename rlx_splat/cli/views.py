@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from rlx_splat.camera import Camera
+from rlx_splat.checks import finite_array
 from rlx_splat.cli.options import Vector
 from rlx_splat.errors import RlxError
 from rlx_splat.framing import DEFAULT_FOV, Viewpoint, frame_scene, viewpoint_of
@@ -88,9 +87,9 @@ class ViewOptions:
 
     def _around(self, start: Viewpoint, width: int, height: int) -> list[NamedCamera]:
         moved = Viewpoint(
-            start.eye if self.eye is None else np.array(self.eye),
-            start.target if self.target is None else np.array(self.target),
-            start.up if self.up is None else np.array(self.up),
+            start.eye if self.eye is None else finite_array("--eye", self.eye, (3,)),
+            start.target if self.target is None else finite_array("--target", self.target, (3,)),
+            start.up if self.up is None else finite_array("--up", self.up, (3,)),
             start.fov_y_degrees if self.fov is None else self.fov,
         )
         cameras = [moved.camera()] if self.orbit is None else moved.orbit(self.orbit)

@@ -63,7 +63,7 @@ def _parse_camera(entry: Any, index: int) -> NamedCamera:
     viewmat = np.eye(4)
     viewmat[:3, :3] = rotation.T
     viewmat[:3, 3] = -rotation.T @ finite_array("position", entry["position"], (3,))
-    intrinsics = [[lens["fx"], 0, lens["cx"]], [0, lens["fy"], lens["cy"]], [0, 0, 1]]
+    intrinsics = np.array([[lens["fx"], 0, lens["cx"]], [0, lens["fy"], lens["cy"]], [0, 0, 1]])
     name = str(entry.get("img_name") or index)
     return NamedCamera(name, Camera.from_matrices(viewmat, intrinsics), width, height)
 

@@ -1,5 +1,7 @@
 """Writing pictures."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,7 +9,7 @@ from rlx_splat.checks import real_array
 from rlx_splat.errors import RlxError
 from rlx_splat.io.files import PathLike, as_path, atomic_write
 
-_OPTIONS: dict[str, dict[str, object]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {
     ".png": {"compress_level": 3},
     ".jpg": {"quality": 95},
     ".jpeg": {"quality": 95},

@@ -147,7 +147,7 @@ def _decode(text: bytes, fetch: Callable[[str], bytes], zip_size: int = 0) -> Ga
         layout["shN"] = 2
     sections = [_section(meta, name, files, fetch) for name, files in layout.items()]
     means, scales, quats, base, *rest = sections
-    count = meta.get("count") if version == 2 else _first(means.numbers("shape"))
+    count: Any = meta.get("count") if version == 2 else _first(means.numbers("shape"))
     check_integer("the splat count", count, 0, 1 << 32)
     packed_size = zip_size or sum(len(each) for section in sections for each in section.files)
     packing.check_unpacked_size(packing.scene_bytes(count, 16 if rest else 1), packed_size)

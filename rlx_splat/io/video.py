@@ -28,7 +28,7 @@ def check_video(path: PathLike, fps: float, pixels: int = 0) -> None:
     if suffix not in VIDEO_SUFFIXES:
         raise RlxError(f"a video's name must end in {' or '.join(VIDEO_SUFFIXES)}")
     if suffix == ".mp4" and importlib.util.find_spec("imageio_ffmpeg") is None:
-        raise RlxError("MP4 needs the video extra: pip install 'rlx-splat[video]'. Or write a .gif")
+        raise RlxError("MP4 needs the video extra: pip install imageio-ffmpeg. Or write a .gif")
     if suffix == ".gif" and fps > MAX_GIF_FPS:
         raise RlxError(f"a GIF plays at most {MAX_GIF_FPS} frames a second; write an .mp4")
     if suffix == ".gif" and pixels > MAX_GIF_PIXELS:
@@ -65,8 +65,11 @@ def _write_gif(file: BinaryIO, frames: Iterator[np.ndarray], fps: float) -> None
     import imageio.v3 as iio
 
     duration = 10 * round(100 / fps)
-    options = {"plugin": "pillow", "extension": ".gif", "duration": duration, "loop": 0}
-    file.write(iio.imwrite("<bytes>", list(frames), **options))
+    file.write(
+        iio.imwrite(
+            "<bytes>", list(frames), plugin="pillow", extension=".gif", duration=duration, loop=0
+        )
+    )
 
 
 def _write_mp4(file: BinaryIO, frames: Iterator[np.ndarray], fps: float) -> None:
