@@ -1,5 +1,8 @@
 """Work shared by a block of GPU threads. Every thread of the block must make each call."""
 
+import inspect
+import traceback
+
 from rlx_splat.kernels import lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 
@@ -8,9 +11,38 @@ _RAKE = 16
 sync = ti.simt.block.sync
 
 
+class _Numbering:
+    """Keeps apart the shared arrays of a kernel's top-level loops, on CUDA.
+
+    Taichi names an array by its statement's position in the loop, and merges arrays of one name
+    whatever their sizes. So each later loop gets more empty statements before its first array.
+    """
+
+    _SPACING = 32
+    kernel: object = None
+    loop: object = None
+    loops = 0
+
+    def make_room(self) -> None:
+        kernel = ti.lang.impl.get_runtime().compiling_callable
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        loop = [frame for frame in frames if frame.f_code.co_name.endswith("range_for")][-1]
+        if loop is not self.loop:
+            self.loops = self.loops + 1 if kernel is self.kernel else 0
+            self.kernel, self.loop = kernel, loop
+            for _ in range(self.loops * self._SPACING):
+                statement = ti.lang.impl.call_internal("do_nothing")
+                kernel.ast_builder().insert_expr_stmt(statement.ptr)
+
+
+_numbering = _Numbering()
+
+
 @compile_time
 def shared(size: int, dtype: Value) -> Value:
-    """An array in the block's shared memory, with anything in it."""
+    """An array in the block's shared memory, with anything in it. Make these first in a loop."""
+    if lanes.target.name == "cuda":
+        _numbering.make_room()
     return ti.simt.block.SharedArray(int(size), dtype)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # ti.init would otherwise contact Taichi's server
 os.environ.setdefault("ENABLE_TAICHI_HEADER_PRINT", "False")
+os.environ.setdefault("TI_ENABLE_PYBUF", "0")  # or notebooks are told about their shell
 
 import taichi as ti
 

@@ -54,10 +54,9 @@ def _read_run(bins: Ref, first: int, end: int, field: int) -> Value:
 
 @ti.func
 def _count_entries(
-    bins: Ref, settings: Ref, band: int, lane: int, classes: Ref, scan: Ref
+    bins: Ref, settings: Ref, band: int, lane: int, steps: Ref, classes: Ref, scan: Ref
 ) -> ti.i64:
     """Add the large splats to each bin's count. Returns the sum over this thread's bins."""
-    steps = block.shared(BLOCK * _EACH, ti.i32)
     above = ti.Vector([0] * _COLUMNS_EACH)
     mine, before, top = ti.i64(0), 0, 0
     while top < settings.bin_count:
@@ -92,6 +91,7 @@ def plan_lists(bins: Ref, packed: Ref) -> None:
     """From each bin's count: where its list starts, its sorting jobs, and its turn in blending."""
     ti.loop_config(block_dim=BLOCK)
     for lane in range(BLOCK):
+        steps = block.shared(BLOCK * _EACH, ti.i32)
         classes = block.shared(_CLASSES, ti.i32)
         scan = block.shared(block.scan_size(BLOCK), ti.i32)
         tally = block.shared(3, ti.i32)
@@ -100,7 +100,7 @@ def plan_lists(bins: Ref, packed: Ref) -> None:
         classes[lane] = 0
         if lane < 3:
             tally[lane] = 0
-        mine = _count_entries(bins, settings, band, lane, classes, scan)
+        mine = _count_entries(bins, settings, band, lane, steps, classes, scan)
         # The total may pass 32 bits, so it is added up in two pieces.
         ti.atomic_add(tally[0], ti.cast(mine & 0xFFFFF, ti.i32))
         ti.atomic_add(tally[1], ti.cast(mine >> 20, ti.i32))

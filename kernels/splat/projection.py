@@ -43,7 +43,7 @@ def read_splat(
 
 
 @ti.func
-def _rotation_matrix(unit: Ref) -> Value:
+def rotation_matrix(unit: Ref) -> Value:
     w, x, y, z = unit
     return ti.Matrix(
         [
@@ -65,7 +65,7 @@ def shape_in_world(splat: Ref, settings: Ref) -> Value:
     log_scale = ti.max(splat.log_scale, shortest) + settings.log_radius_scale
     deviation = ti.exp(ti.min(log_scale, _LARGEST_LOG_SCALE))
     return ti.Struct(
-        axes=_rotation_matrix(unit) * ti.Matrix.rows([deviation, deviation, deviation]),
+        axes=rotation_matrix(unit) * ti.Matrix.rows([deviation, deviation, deviation]),
         unit=unit,
         length=length * largest,
         shortest=shortest,
