@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 from rlx_splat.camera import Camera
 from rlx_splat.checks import real_array
 from rlx_splat.errors import RlxError
-from rlx_splat.ir.autodiff import backpropagate
 from rlx_splat.ir.graph import Graph
-from rlx_splat.ir.ops.splat import as_backward_params, splat_shapes
+from rlx_splat.ir.ops.splat import BACKWARD, as_backward_params, splat_shapes
 from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.meta import META_SIZE, VIEWMAT, render_meta
@@ -55,6 +54,7 @@ class SceneGradients(SplatArrays[Any]):
     _d_meta: DeviceArray
     _rgba: DeviceArray
     _origin: np.ndarray
+    screen: Any = None  # (N, 4), with `BackwardParams.screen_gradients`
 
     def __repr__(self) -> str:
         return f"SceneGradients({self.positions.shape[0]} splats)"
@@ -111,11 +111,11 @@ def render_backward(
 ) -> SceneGradients:
     """The gradients of a loss, given its gradient by the picture and perhaps by the depth."""
     seeds = [d_rgba] if d_depth is None else [d_rgba, d_depth]
-    rgba, *gradients, d_meta = _run(
+    rgba, d_meta, *gradients = _run(
         scene, camera, params, background, device, len(seeds) > 1, seeds
     )
     arrays: list[Any] = gradients if on_device else [gradient.numpy() for gradient in gradients]
-    return SceneGradients(*arrays, d_meta, rgba, scene.origin)  # type: ignore
+    return SceneGradients(*arrays[:6], d_meta, rgba, scene.origin, *arrays[6:])  # type: ignore
 
 
 def _device_for(scene: object, device: str) -> str:
@@ -179,10 +179,10 @@ def _executable(
     images = g.splat_images(operands, options, depth)
     if backward:
         names = "d_rgba", "d_depth"
-        seeds = {
-            image: g.input(name, image.shape) for image, name in zip(images, names, strict=False)
-        }
-        g.set_outputs([images[0], *backpropagate(g, seeds, operands)])
+        seeds = [g.input(name, image.shape) for image, name in zip(images, names, strict=False)]
+        frame = g.results(images[0].inputs[0])[-1]
+        gradients = g.results(g.apply(BACKWARD, *operands, frame, *seeds, params=options))
+        g.set_outputs([images[0], gradients.pop(len(SCENE_ARRAYS)), *gradients])
     else:
         g.set_outputs(images)
     return Executable(g, device)

@@ -124,6 +124,16 @@ def test_render_backward_renders_once(device):
     assert names.count("project") == names.count("blend") == 1
 
 
+def test_screen_gradients_come_when_asked_for(device):
+    plain = rs.render_backward(SCENE, CAMERA, PARAMS, SEED, BACKGROUND, device)
+    params = rs.BackwardParams(PARAMS, screen_gradients=True)
+    found = rs.render_backward(SCENE, CAMERA, params, SEED, BACKGROUND, device)
+    assert plain.screen is None
+    assert found.screen.shape == (len(SCENE), 4)
+    assert found.screen[:, 2:].sum() > np.abs(found.screen[:, :2]).sum() > 0
+    assert_gradients(found.arrays(), SEED)
+
+
 def test_shape_errors_name_the_op_and_the_array():
     g = rs.Graph()
     arrays = scene_inputs(g)

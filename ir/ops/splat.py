@@ -82,7 +82,8 @@ def _render_gradient(g: Graph, node: Node, d: list[Node | None]) -> list[Node]:
     rgba, *_, frame = g.results(node)
     seeds = [g.full(rgba.shape, 0) if d[0] is None else d[0]]
     seeds += [d_depth for d_depth in d[1:-1] if d_depth is not None]
-    return g.results(g.apply(BACKWARD, *node.inputs, frame, *seeds, params=node.attrs["params"]))
+    backward = g.apply(BACKWARD, *node.inputs, frame, *seeds, params=node.attrs["params"])
+    return g.results(backward)[:_OPERANDS]
 
 
 def _backward_type(*operands: Type, params: BackwardParams) -> list[Type]:
@@ -90,12 +91,15 @@ def _backward_type(*operands: Type, params: BackwardParams) -> list[Type]:
     wanted = _image_types(params, depth=True)
     for name, seed, image in zip(("d_rgba", "d_depth"), seeds, wanted, strict=False):
         require(seed == image, f"{name} must be {image}")
-    return list(operands[:_OPERANDS])
+    screen = Type((operands[3].size, 4), FLOAT32)
+    return [*operands[:_OPERANDS], *[screen] * params.screen_gradients]
 
 
 def _backward_reference(*operands: np.ndarray, params: BackwardParams) -> list[np.ndarray]:
     from rlx_splat.reference import backward_reference
 
+    if params.screen_gradients:
+        raise RlxError("the oracles give no screen_gradients; run the graph on a device")
     *arrays, meta = operands[:_OPERANDS]
     d_rgba, *d_depth = operands[_OPERANDS + 1 :]
     gradients = backward_reference(_shaped(arrays), meta, d_rgba, params, *d_depth)
@@ -104,7 +108,8 @@ def _backward_reference(*operands: np.ndarray, params: BackwardParams) -> list[n
 
 # Results: rgba, the depth if asked for, and the frame, which holds the sorted lists.
 RENDER = Op("gaussian_splat_render", _render_type, _render_reference, _render_gradient)
-# Operands: those of the render, its frame, d_rgba and perhaps d_depth. Results: seven gradients.
+# Operands: those of the render, its frame, d_rgba and perhaps d_depth. Results: seven gradients,
+# and then the screen gradients, if the parameters ask for them.
 BACKWARD = Op("gaussian_splat_render_backward", _backward_type, _backward_reference)
 
 
