@@ -3,6 +3,9 @@
 from rlx_splat.camera import Camera
 from rlx_splat.capture import Capture, Photo, View
 from rlx_splat.errors import RlxError
+from rlx_splat.fit.api import fit_image, fit_scene
+from rlx_splat.fit.evaluation import evaluate
+from rlx_splat.fit.progress import FitProgress, FitResult
 from rlx_splat.io.capture import load_capture
 from rlx_splat.io.capture.cache import PhotoCache
 from rlx_splat.io.scene_files import load_scene, save_scene
@@ -30,6 +33,8 @@ __all__ = [
     "DeviceArray",
     "DeviceScene",
     "Executable",
+    "FitProgress",
+    "FitResult",
     "GaussianScene",
     "Graph",
     "Node",
@@ -42,6 +47,9 @@ __all__ = [
     "View",
     "available_devices",
     "backward_host_slices",
+    "evaluate",
+    "fit_image",
+    "fit_scene",
     "grad",
     "load_capture",
     "load_scene",

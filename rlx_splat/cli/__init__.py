@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rlx_splat.cli import convert, demo, devices, info, parity, render, view
+from rlx_splat.cli import convert, demo, devices, evaluate, fit, info, parity, render, view
 from rlx_splat.cli.console import note
 from rlx_splat.errors import RlxError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(render.render)
+app.command()(fit.fit)
+app.command("eval")(evaluate.evaluate)
 app.command()(view.view)
 app.command()(convert.convert)
 app.command()(info.info)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rlx_splat.cli.demo_fit import fit_demo
 from rlx_splat.cli.options import DeviceOption
 from rlx_splat.cli.render import render
 from rlx_splat.io.scene_files import save_scene
@@ -17,8 +18,10 @@ def demo(
     ] = Path("rlx-splat-demo"),
     device: DeviceOption = "auto",
 ) -> None:
-    """Render the built-in demo scene, as a picture and as an orbit."""
+    """Render the built-in demo scene, as a picture and an orbit, and fit a copy to photos."""
     render("demo", output / "island.png", device=device)
     render("demo", output / "orbit.gif", width=480, height=360, orbit=48, fps=16, device=device)
-    save_scene(make_case("demo").scene, output / "island.ply")
+    case = make_case("demo")
+    save_scene(case.scene, output / "island.ply")
     print(output / "island.ply")
+    fit_demo(case, output, device)

@@ -1,1 +1,1 @@
-"""Fitting scenes to posed photos."""
+"""Fitting scenes to posed photos. `api.fit_scene` is the way in."""

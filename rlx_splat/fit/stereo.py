@@ -4,6 +4,7 @@ A few well-spread reference views each get a small depth map, by sweeping planes
 against their neighbours. Depths that the other maps and the silhouettes bear out become points.
 """
 
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -28,7 +29,10 @@ FARTHEST = 30  # times a view's typical depth; whatever is beyond, such as sky, 
 CHANNEL_COST = 20  # the most that one of a pixel's four features can cost
 NO_MATCH = np.uint32(0x7F7F7F7F)  # features that differ that much from all real ones
 CHUNK = 1 << 18
-LEAD, SURE, WORST = 0.06, 0.3, 0.5
+CHANCE_SHIFT = 4  # pixels by which a picture is moved to see what a wrong match costs
+LEAD = 0.06  # the share by which a depth's cost must beat that of any other, to count at all
+SURE = 0.3  # and to stand without a second map's support
+WORST = 0.5  # of the highest possible cost
 
 
 class _Rig:
@@ -64,7 +68,8 @@ class _Rig:
     def spread_out(self, count: int) -> list[int]:
         """Views that differ as much as they can in place and direction."""
         poses = np.c_[self.centres, self.forward]
-        chosen, gaps = [], np.full(len(poses), np.inf)
+        chosen: list[int] = []
+        gaps = np.full(len(poses), np.inf)
         while len(chosen) < count and gaps.max() > 0:
             chosen.append(int(gaps.argmax()))
             gaps = np.minimum(gaps, np.linalg.norm(poses - poses[chosen[-1]], axis=1))
@@ -112,7 +117,7 @@ class _Thumbnail:
 
 
 def _features(rgba: np.ndarray) -> np.ndarray:
-    """Four 6-bit numbers a pixel, that exposure hardly changes: fine and broad contrast, and hue."""
+    """Four 6-bit numbers a pixel that exposure hardly changes: fine and broad contrast, hue."""
     red, green, blue = np.moveaxis(rgba[..., :3], 2, 0).astype(np.float32, order="C")
     grey = red + green + blue + 24
     fine = grey - ndimage.uniform_filter(grey, 7)
@@ -169,13 +174,30 @@ def _costs(
         index = v.clip(0, height - 1, out=v).astype(np.int32)
         index *= width
         index += u.clip(0, width - 1, out=u).astype(np.int32)
-        words = other.take(index, mode="wrap")
-        gaps = words.view(np.int8)
-        gaps -= own.reshape(-1).view(np.int8)
-        np.minimum(np.abs(gaps, out=gaps), np.full(gaps.shape[1], CHANNEL_COST, np.int8), out=gaps)
-        words *= 0x01010101  # sums the four bytes into the top one
-        np.right_shift(words, 24, out=costs[start : start + band], casting="unsafe")
+        costs[start : start + band] = _differences(other.take(index, mode="wrap"), own)
     return costs.reshape(-1, *own.shape)
+
+
+def _differences(words: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Overwrite each row of features with its pixels' distances from `own`."""
+    gaps = words.view(np.int8)
+    gaps -= own.reshape(-1).view(np.int8)
+    np.minimum(np.abs(gaps, out=gaps), np.full(gaps.shape[1], CHANNEL_COST, np.int8), out=gaps)
+    words *= 0x01010101  # sums the four bytes into the top one
+    words >>= 24
+    return words
+
+
+def _chance_cost(own: np.ndarray) -> np.ndarray:
+    """What a window costs against the wrong part of its own picture.
+
+    No plane may cost more, or those that leave a neighbour's picture would lose to any mismatch.
+    """
+    padded = np.pad(own, CHANCE_SHIFT, mode="reflect")
+    corners = itertools.product((0, 2 * CHANCE_SHIFT), repeat=2)
+    moved = np.stack([padded[y:, x:][: len(own), : own.shape[1]].ravel() for y, x in corners])
+    costs = _window_sums(_differences(moved, own).reshape(-1, *own.shape))
+    return costs.mean(axis=0, keepdims=True).astype(np.uint16)
 
 
 def _sweep(
@@ -200,7 +222,7 @@ def _sweep(
     planes, step = np.linspace(low, high, count, retstep=True, dtype=np.float32)
 
     # The two best neighbours judge each pixel, as the others may not see it.
-    first = second = np.full((count, *own.shape), 0xFFFF, np.uint16)
+    first = second = _chance_cost(own)
     for features, far, shift in pairs:
         costs = _window_sums(_costs(own, features, far, shift, planes))
         second = np.minimum(second, np.maximum(first, costs))
@@ -303,7 +325,7 @@ class _Atlas:
 def _candidates(
     own: _DepthMap, maps: _Atlas, steps: np.ndarray, known: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The points of one map that the others bear out, their colours, and how much each is needed."""
+    """A map's points that the others bear out, their colours, and how much each is needed."""
     rig, shape = maps.rig, own.nearness.shape
     pixels = np.flatnonzero(own.nearness > 0)
     u, v = (each[pixels] for each in _pixel_grid(shape))
@@ -320,7 +342,7 @@ def _candidates(
     on_surface = abs(own.nearness.take(cells, mode="clip") / nearness[inside] - 1) < 0.1
     crowd = np.bincount(cells[on_surface], minlength=own.nearness.size)[: own.nearness.size]
     crowd = ndimage.uniform_filter(crowd.reshape(shape).astype(np.float32), 5).flat[pixels]
-    need = 1 / (1 + support) / (1 + 10 * crowd)
+    need = (1 + support) ** -0.5 / (1 + 10 * crowd)
     return points[:, keep], own.colors.reshape(-1, 4)[pixels[keep]], need[keep]
 
 

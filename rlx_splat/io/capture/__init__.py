@@ -33,12 +33,17 @@ def load_capture(path: PathLike, downscale: int = 1) -> Capture:
     check_integer("downscale", downscale, 1)
     given = Path(os.path.abspath(as_path(path)))
     with naming(given, "read"):
-        source = _find_poses(given)
+        source = find_poses(given)
+        if source is None:
+            raise RlxError(
+                "it has no camera poses: expected a COLMAP model in sparse/0, or a "
+                "transforms.json. For photos alone, fit finds the poses and keeps them in DIR/poses"
+            )
     shots, points = read_colmap(source) if source.is_dir() else read_transforms(source)
     return assemble(source, shots, points, int(downscale))
 
 
-def _find_poses(path: Path) -> Path:
+def find_poses(path: Path) -> Path | None:
     """A transforms file, or the folder of a COLMAP model."""
     path.stat()
     if not path.is_dir():
@@ -53,7 +58,4 @@ def _find_poses(path: Path) -> Path:
             return place
         if source := find_model(place):
             return source
-    raise RlxError(
-        "it has no camera poses: expected a COLMAP model in sparse/0, or a transforms.json. "
-        "Photos need their poses from a tool such as COLMAP first"
-    )
+    return None

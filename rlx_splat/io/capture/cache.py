@@ -4,7 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
 from rlx_splat.capture import Photo, View
@@ -81,6 +81,12 @@ class PhotoCache:
                     self._photos.move_to_end(index)
                 elif index not in self._pending:
                     self._pending[index] = self._pool.submit(self._decode, index)
+
+    def wait(self) -> None:
+        """Return once the photos that are queued have been decoded."""
+        with self._lock:
+            pending = list(self._pending.values())
+        wait(pending)
 
     def close(self) -> None:
         """Cancel queued decoding, wait for what has started, and free the photos."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from rlx_splat.capture import Photo, unit_range
 from rlx_splat.errors import RlxError
@@ -27,6 +27,14 @@ def stored_size(path: Path) -> tuple[int, int]:
     """An image's width and height, from its header alone."""
     with _opened(path) as image:
         return image.size
+
+
+def camera_of(path: Path) -> tuple[object, ...]:
+    """What tells one camera from another, as far as a photo's header says."""
+    with _opened(path) as image:
+        exif = image.getexif()
+        focal_length = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLength)
+        return image.size, exif.get(ExifTags.Base.Model), str(focal_length)
 
 
 def check_same_shape(path: Path, size: Size, expected: Size, source: str) -> None:

@@ -1,0 +1,1 @@
+"""The kernels of a fit: the loss, the update, and growing and pruning."""

@@ -1,0 +1,91 @@
+"""Setting up a step's view, and learning its exposure. All takes scalars, so nothing is copied."""
+
+from rlx_splat.kernels.fit import layout
+from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Value, ti
+from rlx_splat.kernels.vectors import all_finite, read_vector, write_vector
+from rlx_splat.meta import META_SIZE, PINHOLE
+
+_LARGEST_CHANGE = 0.5  # of a log gain, from one look at a photo
+
+
+@ti.func
+def unpack_pixel(word: int) -> Value:
+    return ti.cast((word >> ti.Vector([0, 8, 16, 24])) & 255, ti.f32)
+
+
+@ti.kernel
+def shrink_photo(
+    photo: Ints, pitch: int, factor: int, small: Ints, width: int, height: int
+) -> Nothing:
+    """Average squares of pixels. A square with any unknown pixel is unknown."""
+    for index in range(width * height):
+        row = index // width
+        corner = (row * pitch + index - row * width) * factor
+        total = ti.Vector([0.0] * 4)
+        unknown = False
+        for y in range(factor):
+            for x in range(factor):
+                word = photo[corner + y * pitch + x]
+                total += unpack_pixel(word)
+                unknown |= word == layout.UNKNOWN_PIXEL
+        mean = ti.cast(total / (factor * factor) + 0.5, ti.i32)
+        packed = mean.x | mean.y << 8 | mean.z << 16 | mean.w << 24
+        small[index] = ti.select(unknown, layout.UNKNOWN_PIXEL, packed)
+
+
+@ti.func
+def _log_gain(exposures: Ref, view: int, views: int) -> Value:
+    """Relative to the mean of all views, which follows them in the last row."""
+    return read_vector(exposures, 3 * view, 3) - read_vector(exposures, 3 * views, 3)
+
+
+@ti.kernel
+def begin_step(
+    cameras: Floats,
+    exposures: Floats,
+    view: int,
+    views: int,
+    shrink: int,
+    exposure_share: float,
+    red: float,
+    green: float,
+    blue: float,
+    l1: float,
+    l2: float,
+    ssim: float,
+    meta: Floats,
+    terms: Floats,
+) -> Nothing:
+    """Fill the render's `meta` and the loss's `terms`."""
+    for k in range(META_SIZE):
+        in_pixels = PINHOLE.start <= k < PINHOLE.stop
+        meta[k] = cameras[view * META_SIZE + k] / ti.select(in_pixels, shrink, 1)
+        if k == 0:
+            gain = ti.exp(exposure_share * _log_gain(exposures, view, views))
+            write_vector(terms, layout.BACKGROUND.start, ti.Vector([red, green, blue]))
+            write_vector(terms, layout.GAIN.start, gain)
+            write_vector(terms, layout.WEIGHTS.start, ti.Vector([l1, l2, ssim]))
+
+
+@ti.func
+def _total(totals: Ref, row: int) -> float:
+    total = 0.0
+    for part in range(layout.TOTAL_PARTS):
+        total += totals[row * layout.TOTAL_PARTS + part]
+    return total
+
+
+@ti.kernel
+def end_step(
+    totals: Floats, losses: Floats, step: int, exposures: Floats, view: int, views: int, rate: float
+) -> Nothing:
+    """Record the loss, and move the view's gain towards the one that matches its brightness."""
+    for channel in range(3):
+        if channel == 0:
+            losses[step] = _total(totals, layout.LOSS)
+        brightness = _total(totals, layout.BRIGHTNESS.start + channel)
+        shortfall = _total(totals, layout.SHORTFALL.start + channel)
+        if all_finite(ti.Vector([brightness, shortfall])) & (brightness > 1):
+            change = rate * ti.math.clamp(shortfall / brightness, -_LARGEST_CHANGE, _LARGEST_CHANGE)
+            exposures[3 * view + channel] += change
+            exposures[3 * views + channel] += change / views

@@ -1,0 +1,51 @@
+"""The training photos on the device."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rlx_splat.capture import Photo
+from rlx_splat.io.capture.cache import PhotoCache
+from rlx_splat.kernels.arrays import DeviceArray
+from rlx_splat.kernels.device import Device
+from rlx_splat.kernels.fit.layout import UNKNOWN_PIXEL
+from rlx_splat.kernels.fit.views import shrink_photo
+
+
+def pack_photo(photo: Photo) -> np.ndarray:
+    """(H, W) words, as the loss reads them."""
+    words = np.ascontiguousarray(photo.pixels).view(np.int32)[..., 0]
+    return words if photo.mask is None else np.where(photo.mask, words, np.int32(UNKNOWN_PIXEL))
+
+
+class DevicePhotos:
+    """Keeps the first photos that fit `max_bytes`, and uploads the others at each use.
+
+    Every photo is used once in each pass, so no other choice would miss less often.
+    """
+
+    def __init__(self, source: PhotoCache, max_bytes: int) -> None:
+        self.source = source
+        self._room = max_bytes
+        self._kept: dict[int, tuple[DeviceArray, bool]] = {}
+
+    def expect(self, indices: Iterable[int]) -> None:
+        """Start to decode those of these photos that are not on the device."""
+        self.source.prefetch(index for index in indices if index not in self._kept)
+
+    def get(self, device: Device, index: int, shrink: int) -> tuple[DeviceArray, bool]:
+        """The photo, `shrink` times smaller, and whether it has alpha."""
+        if index in self._kept:
+            words, has_alpha = self._kept[index]
+        else:
+            photo = self.source.get(index)
+            words, has_alpha = device.borrow(pack_photo(photo)), photo.has_alpha
+            if words.nbytes <= self._room:
+                self._room -= words.nbytes
+                self._kept[index] = words, has_alpha
+        if shrink == 1:
+            return words, has_alpha
+        height, width = (side // shrink for side in words.shape)
+        small = device.empty((height, width), np.int32)
+        device.launch(shrink_photo, words, words.shape[1], shrink, small, width, height)
+        return small, has_alpha

@@ -1,0 +1,124 @@
+"""A fit from its photos to its last step, with progress and checkpoints on the way."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from rlx_splat.capture import Capture, View
+from rlx_splat.errors import RlxError
+from rlx_splat.fit.photos import DevicePhotos
+from rlx_splat.fit.progress import FitProgress, OnProgress
+from rlx_splat.fit.recipe import Recipe
+from rlx_splat.fit.settings import Settings, device_memory, host_memory
+from rlx_splat.fit.start import clearances, first_splats
+from rlx_splat.fit.state import FitState
+from rlx_splat.fit.trainer import Trainer
+from rlx_splat.io.capture.cache import PhotoCache
+from rlx_splat.kernels.devices import use_device
+from rlx_splat.rendering import DeviceScene
+
+CHECKPOINT_SECONDS = 15.0
+_CHECKPOINT_SHARE = 0.05  # of the time, at most, if the disk is slow
+_REPORT_SECONDS = 0.1
+_RECENT_STEPS = 50
+_LARGEST_PHOTO_CACHE = 4 << 30
+
+
+def scene_origin(views: list[View]) -> np.ndarray:
+    """Positions are fitted from the middle of the cameras, where float32 is precise."""
+    return np.mean([view.camera.position for view in views], axis=0)
+
+
+def train(
+    capture: Capture,
+    views: list[View],
+    settings: Settings,
+    device_name: str,
+    state: FitState | None,
+    save: Callable[[FitState], None] | None,
+    report: OnProgress,
+) -> FitState:
+    """Take `state`, or a new one, to the last step. After any failure, `save` gets the latest."""
+    with PhotoCache(views, min(host_memory() // 8, _LARGEST_PHOTO_CACHE)) as cache:
+        report(FitProgress("reading photos"))
+        cache.prefetch(range(len(views)))
+        with use_device(device_name):
+            memory = device_memory(device_name)
+        cache.wait()
+        recipe, origin = settings.recipe(views, memory), scene_origin(views)
+
+        started = time.perf_counter() - (state.seconds if state else 0)
+        if state is None:
+            report(FitProgress("finding starting points"))
+            state = _first_state(capture, views, cache, origin, recipe, settings.seed)
+        elif (len(state.losses), len(state.clearances)) != (recipe.steps, len(views)):
+            raise RlxError(
+                "the checkpoint does not match its settings; start again with --overwrite"
+            )
+        elif settings.max_splats:
+            state.splats = state.splats.most_opaque(settings.max_splats)
+        report(FitProgress("loading kernels"))
+        with use_device(device_name) as device:
+            photos = DevicePhotos(cache, memory // 4)
+            trainer = Trainer(device, views, photos, origin, recipe, settings.seed, state)
+        del state
+
+        def now() -> FitState:
+            with use_device(device_name):
+                return trainer.state(time.perf_counter() - started)
+
+        try:
+            _take_steps(trainer, device_name, origin, save and (lambda: save(now())), report)
+        except BaseException:
+            if save and trainer.step:
+                with suppress(RlxError, MemoryError):  # the previous checkpoint is still there
+                    save(now())
+            raise
+        return now()
+
+
+def _first_state(
+    capture: Capture,
+    views: list[View],
+    photos: PhotoCache,
+    origin: np.ndarray,
+    recipe: Recipe,
+    seed: int,
+) -> FitState:
+    rng = np.random.default_rng(seed)
+    splats = first_splats(views, photos, capture.points, capture.point_colors, origin, recipe, rng)
+    return FitState(
+        step=0,
+        splats=splats,
+        exposures=np.zeros((len(views) + 1, 3), np.float32),
+        clearances=clearances(views, splats.positions + origin).astype(np.float32),
+        losses=np.zeros(recipe.steps, np.float32),
+    )
+
+
+def _take_steps(
+    trainer: Trainer,
+    device_name: str,
+    origin: np.ndarray,
+    save: Callable[[], None] | None,
+    report: OnProgress,
+) -> None:
+    steps, views = trainer.recipe.steps, list(trainer.views)
+    next_report, next_save = 0.0, time.perf_counter() + CHECKPOINT_SECONDS
+    while trainer.step < steps:
+        with use_device(device_name) as device:  # between steps, other threads may render
+            trainer.advance(device)
+        now = time.perf_counter()
+        if now >= next_report or trainer.step == steps:
+            with use_device(device_name):
+                losses = trainer.losses.head_later(trainer.step)()
+            scene = DeviceScene(*trainer.splats.arrays(), device_name, origin=origin)  # type: ignore
+            loss = float(losses[-_RECENT_STEPS:].mean())
+            report(FitProgress("training", trainer.step, steps, loss, scene, views))
+            next_report = time.perf_counter() + _REPORT_SECONDS
+        if save and now >= next_save and trainer.step < steps:
+            save()
+            took = time.perf_counter() - now
+            next_save = now + max(CHECKPOINT_SECONDS, took / _CHECKPOINT_SHARE)
