@@ -48,7 +48,7 @@ class Viewer:
 
     host: loopback by default. Anyone who can reach another address can see the scene.
     port: the first to try; 0 takes any that is free.
-    start: where the view starts. By default, at the first of `cameras`, or framing the scene.
+    start: where the view starts. By default, it frames the first scene shown.
     """
 
     def __init__(
@@ -59,14 +59,13 @@ class Viewer:
         host: str = "127.0.0.1",
         port: int = 8080,
         start: Viewpoint | None = None,
-        cameras: Sequence[View] | None = None,
         params: RenderParams | None = None,
         background: ArrayLike = (0, 0, 0),
     ) -> None:
         self._device = resolve_device(device)
         self._params = params or RenderParams()
         self._background = finite_array("background", background, (3,))
-        self._start, self._cameras = start, cameras
+        self._start = start
         self._shown: tuple[DeviceScene, Stage, str] | None = None
         self._shown_at = -math.inf
         self._watchers: dict[int, _Watcher] = {}
@@ -90,11 +89,19 @@ class Viewer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def show(self, scene: GaussianScene | DeviceScene, status: str = "") -> None:
-        """Draw this scene from now on. A DeviceScene is not copied, so it must not change."""
+    def show(
+        self,
+        scene: GaussianScene | DeviceScene,
+        status: str = "",
+        cameras: Sequence[View] | None = None,
+    ) -> None:
+        """Draw this scene from now on. A DeviceScene is not copied, so it must not change.
+
+        If this is the first scene and a capture's `cameras` are given, the view starts at one.
+        """
         held = scene if isinstance(scene, DeviceScene) else to_device(scene, self._device)
         if self._shown is None:
-            stage = Stage(self._starting_view(scene))
+            stage = Stage(self._starting_view(scene, cameras))
             stage.place(self._server.initial_camera)
             for watcher in list(self._watchers.values()):
                 stage.place(watcher.client.camera)
@@ -119,12 +126,14 @@ class Viewer:
             self._thread.join()
             stop_server(self._server)
 
-    def _starting_view(self, scene: GaussianScene | DeviceScene) -> Viewpoint:
+    def _starting_view(
+        self, scene: GaussianScene | DeviceScene, cameras: Sequence[View] | None
+    ) -> Viewpoint:
         if self._start is not None:
             return self._start
         on_host = scene.to_host() if isinstance(scene, DeviceScene) else scene
-        if self._cameras:
-            first = self._cameras[0]
+        if cameras:
+            first = cameras[0]
             return viewpoint_of(first.camera, on_host, first.width, first.height)
         return frame_scene(on_host, 4 / 3, for_orbit=True)
 
