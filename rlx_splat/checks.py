@@ -42,7 +42,11 @@ def check_real(
     name: str, value: object, low: float, high: float = math.inf, *, above: bool = False
 ) -> None:
     """Require `low <= value < high`, or with `above`, `low < value < high`."""
-    if not isinstance(value, Real) or not low <= float(value) < high or (above and value == low):
+    try:
+        number = float(value) if isinstance(value, Real) else math.nan
+    except OverflowError:
+        number = math.inf
+    if not low <= number < high or (above and number == low):
         span = f"above {low:g}" if above else f"of at least {low:g}"
         if high != math.inf:
             span += f" and below {high:g}"
