@@ -6,7 +6,9 @@ from typing import Any
 from rlx_splat.errors import RlxError
 from rlx_splat.ir.builder import RESULT
 from rlx_splat.ir.graph import Graph
-from rlx_splat.ir.node import FLOAT32, Node, ancestors
+from rlx_splat.ir.node import FLOAT32, Node, Op, ancestors
+
+_ALIAS = Op("alias", lambda x: x, lambda x: x, lambda g, node, d: [d], lambda g, x: x)
 
 
 def grad(graph: Graph, wrt: Sequence[Node | str]) -> Graph:
@@ -45,15 +47,27 @@ def backpropagate(g: Graph, seeds: Mapping[Node, Node], wrt: Sequence[Node]) -> 
             parts = found.setdefault(node.inputs[0], [None] * len(node.inputs[0].types))
             parts[node.attrs["index"]] = _add(parts[node.attrs["index"]], found[node])
             continue
-        if node.op.gradient is None:
-            raise RlxError(
-                f"{node.op.name} has no gradient; pass its result through stop_gradient "
-                "to hold it fixed"
-            )
-        for source, d in zip(node.inputs, node.op.gradient(g, node, found[node]), strict=True):
+        for source, d in zip(node.inputs, _pull_back(g, node, found[node]), strict=True):
             if d is not None and source in active:
                 found[source] = _add(found.get(source), _unbroadcast(g, d, source))
     return [found[node] if node in found else g.full(node.shape, 0) for node in wrt]
+
+
+def _pull_back(g: Graph, node: Node, d: Any) -> Sequence[Node | None]:
+    if node.op.gradient is not None:
+        return node.op.gradient(g, node, d)
+    if node.op.expand is None:
+        raise RlxError(
+            f"{node.op.name} has no gradient; pass its result through stop_gradient "
+            "to hold it fixed"
+        )
+    # Each operand gets a stand-in, as one of them may be another, or depend on it.
+    operands = [g.apply(_ALIAS, source) for source in node.inputs]
+    floats = [operand for operand in operands if operand.dtype == FLOAT32]
+    result = node.op.expand(g, *operands, **node.attrs)
+    return [
+        *map(dict(zip(floats, backpropagate(g, {result: d}, floats), strict=True)).get, operands)
+    ]
 
 
 def _add(total: Node | None, part: Node) -> Node:

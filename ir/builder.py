@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -35,7 +36,11 @@ def infer(op: Op, types: Sequence[Type], attrs: Mapping[str, Any]) -> Type | lis
     try:
         return op.infer(*types, **attrs)
     except Invalid as problem:
-        raise RlxError(f"{op.name}({', '.join(map(repr, types))}): {problem}") from None
+        raise _shape_error(op.name, types, problem) from None
+
+
+def _shape_error(op: str, types: Sequence[Type], problem: Invalid) -> RlxError:
+    return RlxError(f"{op}({', '.join(map(repr, types))}): {problem}")
 
 
 class Builder:
@@ -44,6 +49,7 @@ class Builder:
     def __init__(self, name: str = "graph") -> None:
         self.name = name
         self.leaves: dict[str, Node] = {}  # inputs and parameters, in the order declared
+        self.initial: dict[str, np.ndarray] = {}  # the values that some parameters start with
 
     @property
     def graph(self) -> Graph:
@@ -55,6 +61,14 @@ class Builder:
         found = infer(op, [type for node in inputs for type in node.types], attrs)
         types = tuple(found) if isinstance(found, list) else (found,)
         return Node(self.graph, op, inputs, attrs, types, isinstance(found, list))
+
+    @contextmanager
+    def checking(self, op: str, *operands: Node) -> Iterator[None]:
+        """Inside this block, a failed `require` is reported as a shape rule's would be."""
+        try:
+            yield
+        except Invalid as problem:
+            raise _shape_error(op, [node.type for node in operands], problem) from None
 
     def results(self, node: Node) -> list[Node]:
         return [self.apply(RESULT, node, index=index) for index in range(len(node.types))]
@@ -75,7 +89,7 @@ class Builder:
     def nodes(self, *values: Operand) -> list[Node]:
         """Nodes for operands of one op. Numbers and arrays take the type of the first node."""
         dtype = next((value.dtype for value in values if isinstance(value, Node)), None)
-        if dtype is None and any(np.asarray(value).dtype.kind == "f" for value in values):
+        if dtype is None and any(self.node(value).dtype == FLOAT32 for value in values):
             dtype = FLOAT32
         return [self.node(value, dtype) for value in values]
 
@@ -83,9 +97,25 @@ class Builder:
         """A value given at every run. A string in `shape` is a symbolic dimension."""
         return self._leaf(INPUT, name, shape, dtype)
 
-    def param(self, name: str, shape: ShapeLike, dtype: DTypeLike = "float32") -> Node:
-        """A value that is set once and stays on the device."""
-        return self._leaf(PARAM, name, shape, dtype)
+    def param(
+        self,
+        name: str,
+        shape: ShapeLike,
+        dtype: DTypeLike = "float32",
+        *,
+        value: ArrayLike | None = None,
+    ) -> Node:
+        """A value that stays on the device. Without `value`, `set_param` must give it one."""
+        if value is None:
+            return self._leaf(PARAM, name, shape, dtype)
+        array = as_array(f"param {name!r}", value, as_dtype(dtype))
+        try:
+            start = np.broadcast_to(array.copy(), cast(Any, as_shape(shape)))
+        except (TypeError, ValueError):
+            raise RlxError(f"param {name!r}: shape {array.shape} does not fill {shape}") from None
+        leaf = self._leaf(PARAM, name, shape, dtype)
+        self.initial[name] = start
+        return leaf
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
         """A copy of `value`. Floats become float32, and Python's integers int32."""

@@ -11,8 +11,8 @@ from rlx_splat.errors import RlxError
 from rlx_splat.ir.builder import infer
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import FLOAT32, STATE, Node, Type, ancestors
-from rlx_splat.ir.shapes import as_array, bind, resolve
-from rlx_splat.symbolic import Shape, symbols_in
+from rlx_splat.ir.shapes import as_array, bind, resolve, symbols_used
+from rlx_splat.symbolic import Shape
 
 
 def evaluate(
@@ -20,6 +20,7 @@ def evaluate(
 ) -> list[np.ndarray]:
     """The outputs for these inputs and parameters, with floats held at `precision`."""
     known: dict[Node, Any] = {}
+    values = {**graph.initial, **values}
     for name, leaf in graph.leaves.items():
         if name not in values:
             raise RlxError(f"no value was given for {leaf.op.name} {name!r}")
@@ -54,9 +55,9 @@ def sizes_for(graph: Graph, shapes: Sequence[Shape]) -> dict[str, int]:
     sizes = bind(list(graph.leaves.values()), shapes)
     for node in ancestors(graph.roots):
         types = tuple(type for source in node.inputs for type in source.types)
-        dims = [node.attrs.get("dim", 0), *(dim for type in node.types for dim in type.shape)]
-        for name in {atom.name for dim in dims for atom in symbols_in(dim)} - sizes.keys():
+        names = symbols_used(node)
+        for name in names - sizes.keys():
             raise RlxError(f"{node} uses the dimension {name!r}, which no input or parameter has")
-        if sizes:
+        if names or any(map(symbols_used, node.inputs)):
             infer(node.op, resolve(types, sizes), resolve(dict(node.attrs), sizes))
     return sizes

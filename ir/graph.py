@@ -11,13 +11,30 @@ import numpy as np
 from rlx_splat.errors import RlxError
 from rlx_splat.ir.builder import INPUT, PARAM
 from rlx_splat.ir.node import Node, Operand, ancestors
+from rlx_splat.ir.ops.control import ControlOps
+from rlx_splat.ir.ops.conv import ConvOps
 from rlx_splat.ir.ops.elementwise import ElementwiseOps
+from rlx_splat.ir.ops.indexing import IndexingOps
 from rlx_splat.ir.ops.layout import LayoutOps
+from rlx_splat.ir.ops.products import ProductOps
 from rlx_splat.ir.ops.reduce import ReduceOps
+from rlx_splat.ir.ops.softmax import SoftmaxOps
 from rlx_splat.ir.ops.splat import SplatOps
+from rlx_splat.ir.ops.windows import PoolOps
 
 
-class Graph(ElementwiseOps, LayoutOps, ReduceOps, SplatOps):
+class Graph(
+    ControlOps,
+    ConvOps,
+    ElementwiseOps,
+    IndexingOps,
+    LayoutOps,
+    PoolOps,
+    ProductOps,
+    ReduceOps,
+    SoftmaxOps,
+    SplatOps,
+):
     """Each op is a method that returns a new node. Shapes are inferred and checked at once."""
 
     def __init__(self, name: str = "graph") -> None:
@@ -72,6 +89,7 @@ class Graph(ElementwiseOps, LayoutOps, ReduceOps, SplatOps):
         `visit(new_graph, node, new_inputs)` makes each node's replacement; by default, a copy.
         """
         new = Graph(self.name)
+        new.initial = dict(self.initial)
         new.leaves = {name: new.apply(leaf.op, **leaf.attrs) for name, leaf in self.leaves.items()}
         copies = dict(zip(self.leaves.values(), new.leaves.values(), strict=True))
         for node in ancestors(self.roots):

@@ -47,6 +47,7 @@ class Op:
     gradient(g, node, d): one node or None for each input, given the result's gradient `d` (a list,
         with None for unused results, if there are several). Broadcasting is undone for the rule.
     expand(g, *inputs, **attrs): the same result from simpler ops, for an op with no lowering.
+        Without a gradient rule, such an op is differentiated through them.
     """
 
     name: str
@@ -129,6 +130,27 @@ class Node:
 
     def __pow__(self, other: Operand) -> Node:
         return self.graph.pow(self, other)
+
+    def __rpow__(self, other: Operand) -> Node:
+        return self.graph.pow(other, self)
+
+    def __matmul__(self, other: Operand) -> Node:
+        return self.graph.matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Node:
+        return self.graph.matmul(other, self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return self.graph.less(self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return self.graph.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return self.graph.greater(self, other)
+
+    def __ge__(self, other: Operand) -> Node:
+        return self.graph.greater_equal(self, other)
 
 
 Operand: TypeAlias = Node | Symbolic | ArrayLike

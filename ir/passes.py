@@ -1,6 +1,6 @@
 """Rewrites that leave a graph's results as they are."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,30 +8,33 @@ import numpy as np
 from rlx_splat.ir.builder import CONSTANT
 from rlx_splat.ir.evaluate import compute
 from rlx_splat.ir.graph import Graph, attribute_key
-from rlx_splat.ir.node import Node
+from rlx_splat.ir.node import Node, Op
 from rlx_splat.ir.ops.layout import CONCAT, NARROW, RESHAPE, TRANSPOSE, concat_spans
+from rlx_splat.ir.ops.reduce import SUM
+from rlx_splat.ir.shapes import symbols_used
 
 # Folding may not make a constant larger than this, unless its operands already were.
 _FOLDED_SIZE = 64
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, definitions: Mapping[Op, Callable] | None = None) -> Graph:
     """Expand composite ops, fold constants, simplify, and drop common and dead nodes."""
-    return merge_common(simplify(expand(merge_common(graph))))
+    return merge_common(simplify(expand(merge_common(graph), definitions)))
 
 
-def expand(graph: Graph) -> Graph:
-    """Replace each composite op by the simpler ones that define it."""
+def expand(graph: Graph, definitions: Mapping[Op, Callable] | None = None) -> Graph:
+    """Replace each composite op by simpler ones: its own, or those that suit a device better."""
     expanded = []
 
     def visit(g: Graph, node: Node, inputs: list[Node]) -> Node:
-        if node.op.expand is None:
+        definition = (definitions or {}).get(node.op, node.op.expand)
+        if definition is None:
             return g.apply(node.op, *inputs, **node.attrs)
         expanded.append(node)
-        return node.op.expand(g, *inputs, **node.attrs)
+        return definition(g, *inputs, **node.attrs)
 
     graph, _ = graph.rebuild(visit)
-    return expand(graph) if expanded else graph
+    return expand(graph, definitions) if expanded else graph
 
 
 def merge_common(graph: Graph) -> Graph:
@@ -52,7 +55,7 @@ def simplify(graph: Graph) -> Graph:
 
     def visit(g: Graph, old: Node, inputs: list[Node]) -> Node:
         node = g.apply(old.op, *inputs, **old.attrs)
-        for rule in (_fold, _identity, _small_power, _layout_chain, _narrow_concat):
+        for rule in (_fold, _identity, _small_power, _layout_chain, _narrow_concat, _sum_of_one):
             if node.inputs and (simpler := rule(g, node)) is not None:
                 return simpler
         return node
@@ -71,7 +74,7 @@ def _fold(g: Graph, node: Node) -> Node | None:
     values = [source.attrs["value"] for source in node.inputs]
     if not isinstance(node.size, int) or node.size > max(_FOLDED_SIZE, sum(map(np.size, values))):
         return None
-    if not isinstance(node.attrs.get("start", 0), int):
+    if symbols_used(node):
         return None
     return g.constant(compute(node, values, {}, np.float32), node.dtype)
 
@@ -107,6 +110,13 @@ def _layout_chain(g: Graph, node: Node) -> Node | None:
         source, axes = source.inputs[0], [source.attrs["axes"][axis] for axis in axes]
     moved = [axis for axis in axes if source.shape[axis] != 1]
     return g.reshape(source, node.shape) if moved == sorted(moved) else g.transpose(source, axes)
+
+
+def _sum_of_one(g: Graph, node: Node) -> Node | None:
+    source = node.inputs[0]
+    if node.op is SUM and all(source.shape[axis] == 1 for axis in node.attrs["axes"]):
+        return g.reshape(source, node.shape)
+    return None
 
 
 def _narrow_concat(g: Graph, node: Node) -> Node | None:

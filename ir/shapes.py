@@ -115,6 +115,17 @@ def resolve(value: Any, sizes: Mapping[str, Dim]) -> Any:
     return value
 
 
+def symbols_used(node: Node) -> set[str]:
+    """The names of the symbols in a node's types and attributes."""
+
+    def names(value: Any) -> set[str]:
+        if isinstance(value, tuple):
+            return set().union(*map(names, value))
+        return {atom.name for atom in symbols_in(value)} if isinstance(value, Symbolic) else set()
+
+    return names((*node.types, *node.attrs.values()))
+
+
 def bind(leaves: Sequence[Node], shapes: Sequence[Shape]) -> dict[str, Any]:
     """The size of each symbol, from the shapes given for a graph's inputs and parameters."""
     sizes: dict[str, Dim] = {}

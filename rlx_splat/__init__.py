@@ -16,7 +16,7 @@ from rlx_splat.meta import render_meta
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.reference import backward_host_slices, render_reference
 from rlx_splat.rendering import DeviceScene, SceneGradients, render, render_backward, to_device
-from rlx_splat.runtime import Executable, Session
+from rlx_splat.runtime import Executable, Session, SubgraphCache, run_if, run_while
 from rlx_splat.scene import GaussianScene
 from rlx_splat.scenes import (
     PARITY_BACKGROUND,
@@ -44,6 +44,7 @@ __all__ = [
     "RlxError",
     "SceneGradients",
     "Session",
+    "SubgraphCache",
     "View",
     "available_devices",
     "backward_host_slices",
@@ -60,6 +61,8 @@ __all__ = [
     "render_backward",
     "render_meta",
     "render_reference",
+    "run_if",
+    "run_while",
     "save_scene",
     "to_device",
 ]

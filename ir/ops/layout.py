@@ -15,6 +15,7 @@ from rlx_splat.ir.node import Node, Op, Operand, Type
 from rlx_splat.ir.shapes import (
     Axes,
     ShapeLike,
+    as_array,
     as_axes,
     as_axis,
     as_dtype,
@@ -112,6 +113,28 @@ NARROW = Op(
 )
 
 
+def _pad_type(x: Type, widths: tuple[Shape, ...], fill: float) -> Type:
+    require(not any(is_negative(width) for pair in widths for width in pair), "a width is negative")
+    return Type(tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)), x.dtype)
+
+
+def _pad_gradient(g: Graph, node: Node, d: Node) -> list[Node]:
+    for axis, (before, _) in enumerate(node.attrs["widths"]):
+        d = g.narrow(d, axis, before, node.inputs[0].shape[axis])
+    return [d]
+
+
+PAD = Op(
+    "pad", _pad_type, lambda x, widths, fill: np.pad(x, widths, constant_values=fill), _pad_gradient
+)
+FLIP = Op(
+    "flip",
+    lambda x, axes: x,
+    lambda x, axes: np.flip(x, axes),
+    lambda g, node, d: [g.flip(d, node.attrs["axes"])],
+)
+
+
 class LayoutOps(Builder):
     def reshape(self, x: Operand, shape: ShapeLike) -> Node:
         """The same elements in row-major order. One dimension may be -1."""
@@ -154,15 +177,19 @@ class LayoutOps(Builder):
             return x
         return self.apply(NARROW, x, axis=axis, start=start, length=length)
 
-    def pad(self, x: Operand, widths: Sequence[tuple[Dim, Dim]], value: Operand = 0) -> Node:
-        """`x` with (before, after) copies of `value` added along each axis."""
+    def flip(self, x: Operand, axis: Axes = None) -> Node:
+        """`x` in reverse order along some axes, by default all."""
+        x = self.node(x)
+        return self.apply(FLIP, x, axes=as_axes("flip", x, axis))
+
+    def pad(self, x: Operand, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Node:
+        """`x` with (before, after) copies of a number added along each axis."""
         x = self.node(x)
         if np.shape(np.array(widths, object)) != (x.ndim, 2) and (x.ndim or len(widths)):
             raise RlxError(f"pad({x.type}): give (before, after) for each axis, not {widths}")
-        for axis, (before, after) in enumerate(widths):
-            ends = [
-                [self.full(with_axis(x.shape, axis, width), value, x.dtype)] if width != 0 else []
-                for width in (before, after)
-            ]
-            x = self.concat([*ends[0], x, *ends[1]], axis)
-        return x
+        pairs, fill = tuple(map(as_shape, widths)), as_array("pad's value", value, x.dtype)
+        if fill.size != 1:
+            raise RlxError(f"pad({x.type}): the value must be one number, not {value}")
+        if all(pair == (0, 0) for pair in pairs):
+            return x
+        return self.apply(PAD, x, widths=pairs, fill=fill.item())

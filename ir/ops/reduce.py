@@ -116,9 +116,11 @@ class ReduceOps(Builder):
         return self._reduce(PROD, x, axis, keepdims)
 
     def max(self, x: Operand, axis: Axes = None, keepdims: bool = False) -> Node:
+        """The largest along axes. `maximum` compares two arrays."""
         return self._reduce(MAX, x, axis, keepdims)
 
     def min(self, x: Operand, axis: Axes = None, keepdims: bool = False) -> Node:
+        """The smallest along axes. `minimum` compares two arrays."""
         return self._reduce(MIN, x, axis, keepdims)
 
     def argmax(self, x: Operand, axis: int = -1, keepdims: bool = False) -> Node:

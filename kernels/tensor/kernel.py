@@ -1,20 +1,16 @@
 """Many stages as one Taichi kernel."""
 
-import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlx_splat.kernels.language import Value, compile_time, ti
-from rlx_splat.kernels.tensor.scalars import STORED_AS
+from rlx_splat.kernels.language import Value, ti
+from rlx_splat.kernels.tensor.source import function_of
 from rlx_splat.kernels.tensor.stage import Stage
-from rlx_splat.kernels.tensor.trace import Trace
-
-_serial_numbers = count()
+from rlx_splat.kernels.tensor.trace import Trace, array_kind
 
 
 class Argument(NamedTuple):
@@ -35,22 +31,14 @@ class Program:
     def emit(self, arguments: Sequence[Value]) -> None:
         arrays, sizes = arguments[: len(self.dtypes)], arguments[len(self.dtypes) :]
         for stage in self.stages:
-            trace = Trace(arrays, dict(zip(self.sizes, sizes, strict=True)))
             if stage.size != 0:
-                stage.schedule.emit(trace, stage)
+                used = {argument.number: argument for argument in (*stage.reads, *stage.writes)}
+                known = dict(zip(self.sizes, sizes, strict=True))
+                stage.schedule.emit(Trace({used[n]: arrays[n] for n in sorted(used)}, known), stage)
 
 
 @cache
 def kernel_for(program: Program) -> Any:
-    """The kernel, for `Device.launch`. Taichi reads its signature from source text."""
-    kinds = [ti.types.ndarray(STORED_AS[dtype], ndim=1) for dtype in program.dtypes]
-    kinds += [ti.i32] * len(program.sizes)
-    names = [f"a{number}" for number in range(len(kinds))]
-    signature = ", ".join(f"{name}: kinds[{number}]" for number, name in enumerate(names))
-    source = f"def tensor_stages({signature}):\n    emit({', '.join(names)})\n"
-    filename = f"<tensor kernel {next(_serial_numbers)}>"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    emit = compile_time(lambda *arguments: program.emit(arguments))
-    scope: dict[str, Any] = {"kinds": kinds, "emit": emit}
-    exec(compile(source, filename, "exec"), scope)
-    return ti.kernel(scope["tensor_stages"])
+    """The kernel, for `Device.launch`."""
+    kinds = [*map(array_kind, program.dtypes), *[ti.i32] * len(program.sizes)]
+    return ti.kernel(function_of("tensor_stages", kinds, program.emit))

@@ -36,16 +36,21 @@ class CpuLoops:
 
     workers: int
     inner: int
+    vectorised: bool
 
     def emit(self, trace: Trace, stage: Stage) -> None:
         cut = len(stage.axes) - self.inner
         task = Axis("task.0", product(axis.extent for axis in stage.axes[:cut]))
         stage = stage.rewritten(spread(task.position, stage.axes[:cut]))
-        with trace.cores(task, self.workers), ExitStack() as nest:
-            for axis in stage.axes[cut:]:
-                nest.enter_context(trace.loop(axis))
-            _reduce(trace, stage, stage.over)
-            trace.store(stage.stores)
+
+        def work(trace: Trace) -> None:
+            with ExitStack() as nest:
+                for axis in stage.axes[cut:]:
+                    nest.enter_context(trace.loop(axis))
+                _reduce(trace, stage, stage.over)
+                trace.store(stage.stores)
+
+        trace.cores(task, self.workers, self.vectorised, work)
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,8 @@ class GpuLoops:
             known[shared.name] = step.position * self.lanes + lane
             loops, within = (step, *others), terms.inside(known[shared.name], shared.extent)
         stage = stage.rewritten(known)
-        with trace.blocks(block, thread):
+
+        def work(trace: Trace) -> None:
             trace.known[item.name] = trace.index(item_position)
             if self.lanes == 1:
                 with trace.when(live):
@@ -89,6 +95,8 @@ class GpuLoops:
             self._join_lanes(trace, stage.reductions, thread.position, lane)
             with trace.when(terms.both(live, terms.at_least(0, lane))):
                 trace.store(stage.stores)
+
+        trace.blocks(block, thread, work)
 
     def _join_lanes(self, trace: Trace, reductions: list[Term], thread: Dim, lane: Dim) -> None:
         """Leave the totals with the first lane, by an eight-way tree in shared memory."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx_splat.kernels import lanes
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor.terms import BOOL, FLOAT, INT, LONG
 
@@ -53,13 +54,22 @@ def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
     return total
 
 
+def _exp(x: Value) -> Value:
+    """The CPU's vectorised exponential has a short range, which squaring doubles."""
+    if lanes.target.name != "cpu":
+        return ti.exp(x)
+    x = hold(x)
+    root = hold(lanes.exp(ti.min(0.5 * x, 60.0)))
+    return ti.select(_isnan(x), x, root * root)
+
+
 def _sigmoid(x: Value) -> Value:
-    small = hold(ti.exp(-abs(x)))
+    small = hold(_exp(-abs(x)))
     return ti.select(x >= 0, 1.0, small) / (1 + small)
 
 
 def _softplus(x: Value) -> Value:
-    small = hold(ti.exp(-abs(x)))
+    small = hold(_exp(-abs(x)))
     # log(1 + small) as twice an artanh, which keeps its digits when `small` is tiny.
     ratio = hold(small / (2 + small))
     series = _polynomial(hold(ratio * ratio), tuple(2 / n for n in range(15, 0, -2)))
@@ -68,14 +78,14 @@ def _softplus(x: Value) -> Value:
 
 def _tanh(x: Value) -> Value:
     """Some drivers' tanh overflows to NaN."""
-    small = hold(ti.exp(-2 * abs(x)))
+    small = hold(_exp(-2 * abs(x)))
     series = x * _polynomial(hold(x * x), (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0))
     return ti.select(abs(x) < 0.25, series, ti.select(x < 0, small - 1, 1 - small) / (1 + small))
 
 
 def _erfc_of_magnitude(x: Value) -> Value:
     t = hold(1 / (1 + 0.3275911 * abs(x)))
-    return t * _polynomial(t, _ERF_TERMS) * ti.exp(-x * x)
+    return t * _polynomial(t, _ERF_TERMS) * _exp(-x * x)
 
 
 def _erf(x: Value) -> Value:
@@ -165,7 +175,7 @@ _FLOAT_OPS: dict[str, Callable] = {
     "floor": ti.floor,
     "ceil": ti.ceil,
     "round": _round,
-    "exp": ti.exp,
+    "exp": _exp,
     "log": ti.log,
     "sqrt": ti.sqrt,
     "sin": ti.sin,

@@ -153,12 +153,10 @@ def flatten_reduction(stage: Stage) -> Stage:
     return stage.rewritten(spread(joined.position, stage.over), over=(joined,))
 
 
-def unroll(stage: Stage, axis: Axis, factor: int, *, adjacent: bool = True) -> Stage:
+def unroll(stage: Stage, axis: Axis, factor: int) -> Stage:
     """Each iteration does `factor` positions of an axis, which then share what they load."""
     outer = Axis(axis.name, axis.extent // factor)
-    starts = outer.position * (factor if adjacent else 1)
-    step = 1 if adjacent else outer.extent
-    copies = [stage.rewritten({axis.name: starts + copy * step}) for copy in range(factor)]
+    copies = [stage.rewritten({axis.name: outer.position * factor + n}) for n in range(factor)]
     axes = tuple(outer if other == axis else other for other in stage.axes)
     return replace(stage, axes=axes, stores=sum((copy.stores for copy in copies), ()))
 
@@ -168,14 +166,17 @@ def split_reduction(stage: Stage, length: Dim) -> tuple[Stage, Stage]:
     whole, *others = stage.over
     pieces, within = Axis("piece.0", ceil_div(whole.extent, length)), Axis(whole.name, length)
     position = pieces.position * length + within.position
-    rewrite = terms.rewriter({whole.name: position})
+    rewrite, inside = terms.rewriter({whole.name: position}), terms.inside(position, whole.extent)
     joining = Axis("r.0", pieces.extent)
     stores, joined = [], {}
     for reduction in stage.reductions:
         op, dtype = reduction.op, reduction.dtype
         partial = Buffer(dtype, pieces.extent * stage.size)
-        value = rewrite(reduction.args[0])
-        value = terms.guard(terms.inside(position, whole.extent), value, terms.neutral(op, dtype))
+        value, neutral = rewrite(reduction.args[0]), terms.neutral(op, dtype)
+        if (op, value.op) == ("sum", "mul"):  # a product stays one
+            value = terms.term("mul", dtype, *(terms.guard(inside, x, neutral) for x in value.args))
+        else:
+            value = terms.guard(inside, value, neutral)
         place = terms.load(partial, flat_position((pieces, *stage.axes)))
         stores.append(Store(place, terms.term(op, dtype, value)))
         piece = terms.load(partial, flat_position((joining, *stage.axes)))

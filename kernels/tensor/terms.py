@@ -93,10 +93,8 @@ def guard(condition: Term, value: Term, otherwise: Term) -> Term:
     return term("guard", value.dtype, condition, value, otherwise)
 
 
-def indexed(position: Term, outer: Iterable[Dim], body: Callable[[Dim], Term]) -> Term:
+def indexed(name: str, position: Term, body: Callable[[Dim], Term]) -> Term:
     """`body` at an index that is only known when the kernel runs, and is not negative."""
-    taken = {atom.name for dim in outer for atom in symbols_in(dim)}
-    name = "@" * (1 + max((name.count("@") for name in taken), default=0))
     value = body(symbol(name))
     return term("let", value.dtype, name, position, value)
 

@@ -5,7 +5,7 @@ uses, because a stage is data and has no Python source for that front end to rea
 """
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +15,14 @@ from rlx_splat.kernels.lanes import target
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor import scalars, terms
 from rlx_splat.kernels.tensor.scalars import COMPUTED_AS, STORED_AS, Expr, hold
+from rlx_splat.kernels.tensor.source import function_of
 from rlx_splat.kernels.tensor.stage import Axis, Store
 from rlx_splat.kernels.tensor.terms import TRUE, Term
-from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, terms_of
+from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, symbol, terms_of
 
 MOST_ELEMENTS = 1 << 30
+APART = False
+_MASK = "mask.0"  # where this is known and zero, loads read the first element instead
 _CPU_GRAIN = 512  # Taichi gives a CPU thread at least this many iterations
 
 
@@ -39,6 +42,10 @@ def element(array: Value, index: Value) -> Value:
     return ti.lang.impl.subscript(None, array, index)
 
 
+def array_kind(dtype: np.dtype) -> Any:
+    return ti.types.ndarray(STORED_AS[dtype], ndim=1)
+
+
 def shared_array(size: int, dtype: np.dtype) -> Value:
     return ti.simt.block.SharedArray((size,), COMPUTED_AS[dtype])
 
@@ -50,7 +57,7 @@ def barrier() -> None:
 class Trace:
     """The state of one kernel's tracing: what has been computed in the enclosing blocks."""
 
-    def __init__(self, arrays: Sequence[Value], sizes: Mapping[str, Value]) -> None:
+    def __init__(self, arrays: Mapping[Any, Value], sizes: Mapping[str, Value]) -> None:
         self._arrays = arrays
         self.known: ChainMap[Any, Value] = ChainMap(dict(sizes))
 
@@ -61,9 +68,9 @@ class Trace:
         self.known = self.known.parents
 
     @contextmanager
-    def _range(self, count: Value) -> Iterator[Value]:
+    def _range(self, end: Value, start: Value = 0) -> Iterator[Value]:
         index = Expr(_builder().make_id_expr(""))
-        _builder().begin_frontend_range_for(index.ptr, Expr(0).ptr, Expr(count).ptr, _nowhere())
+        _builder().begin_frontend_range_for(index.ptr, Expr(start).ptr, Expr(end).ptr, _nowhere())
         with self.scope():
             yield index
         _builder().end_frontend_range_for()
@@ -88,34 +95,68 @@ class Trace:
         _builder().begin_frontend_if_false()
         _builder().pop_scope()
 
-    @contextmanager
-    def blocks(self, block: Axis, thread: Axis) -> Iterator[None]:
+    def _apart(self, work: Callable[["Trace"], None], **numbers: Value) -> None:
+        """Trace `work` as a function of its own, which LLVM then inlines.
+
+        A kernel fetches an array's address again after every store, which keeps loops from being
+        vectorised. A function holds its arguments in registers.
+        """
+        numbers = {**self.known.maps[-1], **numbers}
+        kinds = [*(array_kind(array.dtype) for array in self._arrays), *[ti.i32] * len(numbers)]
+
+        def emit(arguments: Sequence[Value]) -> None:
+            arrays = dict(zip(self._arrays, arguments, strict=False))
+            work(Trace(arrays, dict(zip(numbers, arguments[len(arrays) :], strict=True))))
+
+        function = ti.real_func(function_of("tensor_stage", kinds, emit))
+        function(*self._arrays.values(), *numbers.values())
+
+    def blocks(self, block: Axis, thread: Axis, work: Callable[["Trace"], None]) -> None:
         """A GPU launch. A grid whose size depends on an argument would cost a second one."""
         assert isinstance(thread.extent, int)
         fixed = isinstance(block.extent, int)
         grid = block.extent if fixed else target.blocks
+
+        def each_thread(trace: Trace) -> None:
+            index = trace.known["index.0"]
+            trace.known[thread.name] = hold(_unsigned(ti.raw_mod, index, thread.extent))
+            first = trace.known[block.name] = hold(_unsigned(ti.raw_div, index, thread.extent))
+            if fixed:
+                return work(trace)
+            turns = ti.raw_div(trace.index(block.extent + grid - 1) - first, grid)
+            with trace._range(turns) as turn:
+                trace.known[block.name] = hold(first + turn * grid)
+                work(trace)
+
         ti.loop_config(block_dim=thread.extent)
         with self._range(grid * thread.extent) as index:
-            self.known[thread.name] = hold(_unsigned(ti.raw_mod, index, thread.extent))
-            first = self.known[block.name] = hold(_unsigned(ti.raw_div, index, thread.extent))
-            if fixed:
-                yield
-                return
-            with self._range(ti.raw_div(self.index(block.extent + grid - 1) - first, grid)) as turn:
-                self.known[block.name] = hold(first + turn * grid)
-                yield
+            if APART and target.name == "cuda":
+                self._apart(each_thread, **{"index.0": index})
+            else:
+                self.known["index.0"] = index
+                each_thread(self)
 
-    @contextmanager
-    def cores(self, axis: Axis, workers: int) -> Iterator[None]:
+    def cores(
+        self, axis: Axis, workers: int, vectorised: bool, work: Callable[["Trace"], None]
+    ) -> None:
         """A CPU loop, in equal runs on this many threads."""
+
+        def each_worker(trace: Trace) -> None:
+            run = trace.index(ceil_div(axis.extent, workers))
+            first = hold(trace.known["worker.0"] * run)
+            with trace._range(ti.min(first + run, trace.index(axis.extent)), first) as position:
+                trace.known[axis.name] = position
+                work(trace)
+
         ti.loop_config(serialize=workers == 1)
-        with self._range((workers - 1) * _CPU_GRAIN + 1) as index:
-            run = self.index(ceil_div(axis.extent, workers))
-            first = hold(ti.raw_div(index, _CPU_GRAIN) * run)
-            count = ti.min(run, self.index(axis.extent) - first)
-            with self._range(ti.select(ti.raw_mod(index, _CPU_GRAIN) == 0, count, 0)) as step:
-                self.known[axis.name] = hold(first + step)
-                yield
+        with self._range((workers - 1) * _CPU_GRAIN + 1) as self.known["turn.0"]:
+            turn = symbol("turn.0")
+            with self.when(terms.at_least(0, turn % _CPU_GRAIN)):
+                worker = self.known["worker.0"] = self.index(turn // _CPU_GRAIN)
+                if vectorised:
+                    self._apart(each_worker, **{"worker.0": worker})
+                else:
+                    each_worker(self)
 
     def index(self, dim: Dim) -> Value:
         """An index expression. Its leading terms are shared with others that begin alike."""
@@ -131,14 +172,20 @@ class Trace:
             self.known[dim] = hold(value)
         return self.known[dim]
 
+    def named(self, name: str, position: Dim, extent: Dim) -> Dim:
+        """A new index for a position that is known to lie below `extent`."""
+        self.known[name] = hold(self.index(position))
+        return Axis(name, extent).position
+
     def offset(self, dim: Dim) -> Value:
         """An index into an array.
 
         The mask changes nothing, but shows LLVM that adding the constant cannot overflow. Only then
-        does it see that neighbouring elements have neighbouring addresses.
+        does it see that neighbouring elements have neighbouring addresses. On the CPU it would
+        keep loops from being vectorised.
         """
         constant = dict(terms_of(dim)).get((), 0)
-        if not isinstance(dim, Symbolic) or not never_negative(dim - constant):
+        if target.name == "cpu" or isinstance(dim, int) or not never_negative(dim - constant):
             return self.index(dim)
         key = "offset", dim - constant
         if key not in self.known:
@@ -181,6 +228,14 @@ class Trace:
                 with self.scope():
                     self.known[name] = index
                     return self.value(body)
+            case "guard", (condition, chosen, otherwise) if (
+                otherwise.op == "literal" and target.name != "cpu"
+            ):
+                # Without a branch, a thread can have many such loads on their way at once.
+                holds = self.value(condition)
+                with self.scope():
+                    self.known[_MASK] = hold(holds & self.known.get(_MASK, 1))
+                    return ti.select(holds != 0, self.value(chosen), self.value(otherwise))
             case "guard", (condition, chosen, otherwise):
                 simple = otherwise.op == "literal"
                 result = hold(self.value(otherwise if simple else terms.literal(0, term.dtype)))
@@ -194,12 +249,15 @@ class Trace:
 
     def _place(self, load: Term) -> Value:
         argument, offset = load.args
-        return element(self._arrays[argument.number], self.offset(offset))
+        index = self.offset(offset)
+        if _MASK in self.known:
+            index = ti.select(self.known[_MASK] != 0, index, 0)
+        return element(self._arrays[argument], index)
 
     def store(self, stores: Sequence[Store]) -> None:
         """All values come first, as every store makes Taichi fetch each array's address again."""
         for store in stores:
-            if store.where is TRUE:
+            if not store.adds:
                 self.value(store.value)
         for place, value, where, adds in stores:
             with self.when(where), self.scope():

@@ -1,9 +1,11 @@
 """A graph made ready for one device: its steps, and a plan for each set of shapes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +13,15 @@ from rlx_splat.errors import RlxError
 from rlx_splat.ir.evaluate import sizes_for
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import Node
-from rlx_splat.ir.passes import optimize
+from rlx_splat.ir.ops.control import DRIVERS
+from rlx_splat.ir.ops.conv import CONV_TRANSPOSE, transpose_by_flipping
+from rlx_splat.ir.passes import expand, optimize
 from rlx_splat.ir.shapes import resolve
 from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.device import Device
+from rlx_splat.kernels.tensor.blas import BlasProduct
 from rlx_splat.kernels.tensor.kernel import kernel_for
-from rlx_splat.kernels.tensor.schedule import Scheduler
+from rlx_splat.kernels.tensor.schedule import CpuScheduler, GpuScheduler
 from rlx_splat.kernels.tensor.stage import Stage
 from rlx_splat.kernels.tensor.terms import Buffer
 from rlx_splat.kernels.tensor.trace import MOST_ELEMENTS
@@ -26,6 +31,11 @@ from rlx_splat.runtime.lowering import Call, Lowering
 from rlx_splat.runtime.packing import Launch, pack
 from rlx_splat.symbolic import value_of
 
+if TYPE_CHECKING:
+    from rlx_splat.runtime.subgraphs import SubgraphCache
+
+# A GPU cuts windows out as it loads them, and then a convolution beats a product and a fold.
+_GPU_DEFINITIONS = {CONV_TRANSPOSE: transpose_by_flipping}
 _KEPT_PLANS = 64
 _HINT_BASE = 8  # sizes nearest to the same power of this share their kernels
 
@@ -39,33 +49,45 @@ class Plan(NamedTuple):
     rest: list[DeviceArray | None]
     steps: list[tuple[Step, list[int]]]  # each with the values that are dead after it
     results: Callable[[list[Any]], list[Any]]
+    sizes: Mapping[str, int]
 
 
 class CompiledGraph:
     """Use it only while holding its device."""
 
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self.graph = optimize(graph)
-        lowering = Lowering(self.graph)
+    def __init__(
+        self, graph: Graph, device: Device, subgraphs: SubgraphCache, passes: bool = True
+    ) -> None:
+        self._source = graph.rebuild()[0]  # for errors, which name the ops that the caller used
+        self.graph = (optimize if passes else expand)(
+            graph, _GPU_DEFINITIONS if device.is_gpu else None
+        )
+        lowering = Lowering(self.graph, passes)
         self._leaves, self._results = lowering.leaves, lowering.results
-        self._work = fuse(lowering.work, lowering.results)
+        self._work = fuse(lowering.work, lowering.results) if passes else lowering.work
         self._constants = {b: device.upload(value) for b, value in lowering.constants.items()}
         self._runners = {
-            c.node: CALLS[c.node.op](c.node) for c in self._work if isinstance(c, Call)
+            node: subgraphs.runner(node.op, node.attrs)
+            if node.op in DRIVERS
+            else CALLS[node.op](node)
+            for node in (item.node for item in self._work if isinstance(item, Call))
         }
-        self._is_gpu = device.is_gpu
+        self._scheduler = GpuScheduler if device.is_gpu else CpuScheduler
         self._packed = lru_cache(_KEPT_PLANS)(self._pack)
         self._planned = lru_cache(_KEPT_PLANS)(self._plan)
 
     def run(self, device: Device, leaves: Sequence[DeviceArray]) -> list[DeviceArray]:
         """The graph's roots, in new arrays, given its inputs and parameters in order."""
-        rest, steps, results = self._planned(tuple([leaf.shape for leaf in leaves]))
+        rest, steps, results, _ = self.plan_for(leaves)
         values: list[Any] = [*leaves, *rest]
         for step, dead in steps:
             step(device, values)
             for slot in dead:
                 values[slot] = None
         return results(values)
+
+    def plan_for(self, leaves: Sequence[DeviceArray]) -> Plan:
+        return self._planned(tuple([leaf.shape for leaf in leaves]))
 
     def steps_for(self, sizes: Mapping[str, int]) -> list[Any]:
         """The launches and calls of a run, given the size of each symbol."""
@@ -75,14 +97,14 @@ class CompiledGraph:
         return self._packed(tuple(sorted(hints)))
 
     def _pack(self, hints: tuple[tuple[str, int], ...]) -> list[Any]:
-        scheduler = Scheduler(self._is_gpu, dict(hints))
+        scheduler = self._scheduler(dict(hints))
         work: list[Any] = []
         for item in self._work:
             work += scheduler.schedule(item) if isinstance(item, Stage) else [item]
         return pack(work, self._results, scheduler.about)
 
     def _plan(self, shapes: Shapes) -> Plan:
-        sizes = sizes_for(self.graph, shapes)
+        sizes = sizes_for(self._source, shapes)
         work = self.steps_for(sizes)
         written = [buffer for item in work for buffer in item.writes]
         others = list(dict.fromkeys([*self._constants, *written]))
@@ -95,6 +117,8 @@ class CompiledGraph:
             (
                 planner.call(item, self._runners[item.node])
                 if isinstance(item, Call)
+                else planner.product(item)
+                if isinstance(item, BlasProduct)
                 else planner.launch(item),
                 [],
             )
@@ -104,7 +128,7 @@ class CompiledGraph:
         for buffer in last_use.keys() - set(self._results):
             steps[last_use[buffer]][1].append(slots[buffer])
         rest = [self._constants.get(buffer) for buffer in others]
-        return Plan(rest, steps, planner.picker(self._results, self.graph.roots))
+        return Plan(rest, steps, planner.picker(self._results, self.graph.roots), sizes)
 
 
 class _Planner(NamedTuple):
@@ -141,6 +165,16 @@ class _Planner(NamedTuple):
         for buffer in buffers:
             self.shapes.setdefault(buffer, (value_of(buffer.size, self.sizes),))
         return [(self.slots[buffer], self.shapes[buffer], buffer.dtype) for buffer in buffers]
+
+    def product(self, product: BlasProduct) -> Step:
+        multiply, (made,) = product.runner(self.sizes), self.allocations(product.writes)
+        arrays = [self.slots[buffer] for buffer in (*product.reads, *product.writes)]
+
+        def step(device: Device, values: list[Any]) -> None:
+            values[made[0]] = device.empty(*made[1:])
+            multiply(*[values[slot].host_view() for slot in arrays])
+
+        return step
 
     def launch(self, launch: Launch) -> Step:
         spans = [dim for stage in launch.program.stages for dim in (stage.size, stage.depth)]

@@ -5,6 +5,7 @@ A node without a buffer is a formula, which its users compute in place. That is 
 
 from collections import Counter
 from functools import cache, reduce
+from itertools import count
 from itertools import product as index_product
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from rlx_splat.ir.builder import CONSTANT, RESULT
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import Node, ancestors
+from rlx_splat.ir.ops.control import DRIVERS
 from rlx_splat.ir.ops.layout import RESHAPE
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.stage import Stage, Store, flat_position, make_axes, positions
@@ -21,12 +23,12 @@ from rlx_splat.runtime.calls import CALLS
 from rlx_splat.runtime.formulas import RULES, Formula, Reduction
 from rlx_splat.symbolic import Shape, product, ravel
 
-_LONGEST_UNROLLED = 16  # a shorter reduction is written out, and fuses like an elementwise op
 _MOST_TERMS, _MOST_BUFFERS = 200, 8  # in a formula that others build on
 _MOST_REPEATED_TERMS = 8  # in a formula that is computed again wherever it is needed
 _DEEPEST_FORMULA = 40  # formulas call each other, and Python's stack is short
 _SLOW = {"exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "silu", "gelu"}
 _SLOW |= {"gelu_tanh", "pow", "sqrt", "div", "mod"}
+_FREE = {"integer", "at_least", "logical_and", "guard"}  # index arithmetic
 
 
 class Call(NamedTuple):
@@ -40,7 +42,7 @@ class Call(NamedTuple):
 class Lowering:
     """`work` computes `results` from `leaves` and `constants`."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fusing: bool = True) -> None:
         self.work: list[Stage | Call] = []
         self.constants: dict[Buffer, np.ndarray] = {}
         self.leaves = [Buffer(leaf.dtype, leaf.size) for leaf in graph.leaves.values()]
@@ -48,33 +50,35 @@ class Lowering:
         self._formulas: dict[Node, Formula] = {}
         self._depths: dict[Node, int] = {}
         self._parts: dict[Node, list[Buffer]] = {}
+        self._index_numbers = count()
         order = ancestors(graph.roots)
         users = Counter(source for node in order for source in set(node.inputs))
-        whole = {*graph.roots, *(x for node in order if node.op in CALLS for x in node.inputs)}
+        whole = {*graph.roots, *(x for node in order if _is_call(node) for x in node.inputs)}
         for node in order:
             if node not in self._buffers:
                 self._lower(node)
             if node in self._formulas and node not in self._buffers:
                 deep = self._depths.get(node, 0) > _DEEPEST_FORMULA
-                if node in whole or deep or not self._is_cheap(node, users[node] > 1):
+                if node in whole or deep or not fusing or not self._is_cheap(node, users[node] > 1):
                     self.buffer(node)
         self.results: list[Buffer] = []
         for root in graph.roots:
             # The caller may write to a result, so it shares its memory with nothing.
             buffer = self.buffer(root)
             shared = buffer in (*self.leaves, *self.results) or buffer in self.constants
-            self.results.append(self._compute(root, self.read(root)) if shared else buffer)
+            self.results.append(self.compute(root, self.read(root)) if shared else buffer)
 
     def read(self, node: Node, *, repeatedly: bool = False) -> Formula:
         """A formula for the node's elements. Say if each will be needed several times."""
         inlined = node in self._formulas and (node not in self._buffers or node.op is CONSTANT)
         if inlined and (not repeatedly or self._is_cheap(node, repeatedly)):
             return self._formulas[node]
-        return self.read_stored(node)
-
-    def read_stored(self, node: Node) -> Formula:
         buffer = self.buffer(node)
         return lambda index: terms.load(buffer, ravel(index, node.shape))
+
+    def new_index(self) -> str:
+        """A name for an index that is read from an array."""
+        return f"read.{next(self._index_numbers)}"
 
     def buffer(self, node: Node) -> Buffer:
         if node not in self._buffers:
@@ -84,11 +88,11 @@ class Lowering:
             elif node.op is RESHAPE:
                 self._buffers[node] = self.buffer(node.inputs[0])
             else:
-                self._buffers[node] = self._compute(node, self._formulas[node])
+                self._buffers[node] = self.compute(node, self._formulas[node])
         return self._buffers[node]
 
     def _lower(self, node: Node) -> None:
-        if node.op in CALLS:
+        if _is_call(node):
             self._parts[node] = [Buffer(type.dtype, type.size) for type in node.types]
             self.work.append(Call(node, list(map(self.buffer, node.inputs)), self._parts[node]))
         elif node.op is RESULT:
@@ -100,8 +104,8 @@ class Lowering:
             lowered = RULES[node.op](self, node)
             if isinstance(lowered, Buffer):
                 self._buffers[node] = lowered
-            elif isinstance(lowered, Reduction) and not _is_short(lowered.over):
-                self._buffers[node] = self._compute(node, lowered)
+            elif isinstance(lowered, Reduction) and not _is_short(lowered):
+                self._buffers[node] = self.compute(node, lowered)
             else:
                 formula = _written_out(lowered, node) if isinstance(lowered, Reduction) else lowered
                 self._formulas[node] = cache(formula)
@@ -117,10 +121,12 @@ class Lowering:
         if not repeated:
             buffers = {part.args[0] for part in parts if part.op == "load"}
             return len(parts) <= _MOST_TERMS and len(buffers) <= _MOST_BUFFERS
-        ops = [part.op for part in parts]
-        return len(ops) <= _MOST_REPEATED_TERMS and ops.count("load") <= 1 and not _SLOW & {*ops}
+        ops = [part.op for part in parts if part.op not in _FREE]
+        light = len(ops) <= _MOST_REPEATED_TERMS and len(parts) <= 8 * _MOST_REPEATED_TERMS
+        return light and ops.count("load") <= 1 and not _SLOW & {*ops}
 
-    def _compute(self, node: Node, how: Formula | Reduction) -> Buffer:
+    def compute(self, node: Node, how: Formula | Reduction) -> Buffer:
+        """A new buffer, and a stage that fills it."""
         buffer, axes = Buffer(node.dtype, node.size), make_axes("i", node.shape)
         over = make_axes("r", how.over if isinstance(how, Reduction) else ())
         if isinstance(how, Reduction):
@@ -133,9 +139,13 @@ class Lowering:
         return buffer
 
 
-def _is_short(over: Shape) -> bool:
-    count = product(over)
-    return isinstance(count, int) and count <= _LONGEST_UNROLLED
+def _is_call(node: Node) -> bool:
+    return node.op in CALLS or node.op in DRIVERS
+
+
+def _is_short(reduction: Reduction) -> bool:
+    steps = product(reduction.over)
+    return isinstance(steps, int) and steps <= reduction.longest_unrolled
 
 
 def _written_out(reduction: Reduction, node: Node) -> Formula:

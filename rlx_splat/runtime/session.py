@@ -12,9 +12,13 @@ from rlx_splat.errors import RlxError
 from rlx_splat.ir.builder import PARAM
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import Node
-from rlx_splat.ir.shapes import as_array, bind
+from rlx_splat.ir.ops.indexing import check_range
+from rlx_splat.ir.shapes import bind
 from rlx_splat.kernels.arrays import DeviceArray
-from rlx_splat.kernels.devices import resolve_device, use_device
+from rlx_splat.kernels.devices import use_device
+from rlx_splat.runtime.feeds import checked, index_inputs
+from rlx_splat.runtime.subgraphs import SubgraphCache
+from rlx_splat.symbolic import value_of
 
 if TYPE_CHECKING:
     from rlx_splat.kernels.device import Device
@@ -26,18 +30,22 @@ class Session:
     """Compiles graphs for one device: `auto`, `cuda`, `vulkan`, `metal` or `cpu`."""
 
     def __init__(self, device: str = "auto") -> None:
-        self.device = resolve_device(device)
+        self.subgraphs = SubgraphCache(device)
+        self.device = self.subgraphs.device
 
     def __repr__(self) -> str:
         return f"Session({self.device!r})"
 
-    def compile(self, graph: Graph) -> Executable:
-        """Later changes to the graph do not reach the result. Kernels compile at the first run."""
+    def compile(self, graph: Graph, *, passes: bool = True) -> Executable:
+        """Later changes to the graph do not reach the result. Kernels compile at the first run.
+
+        Without `passes`, nothing is folded, merged or fused: each op is a stage of its own.
+        """
         if not isinstance(graph, Graph):
             raise RlxError(f"compile needs a Graph, not {type(graph).__name__}")
         if not graph.roots:
             raise RlxError(f"graph {graph.name!r} has no outputs; call set_outputs first")
-        return Executable(graph, self.device)
+        return Executable(graph, self.device, self.subgraphs, passes)
 
     def to_device(self, array: ArrayLike) -> DeviceArray:
         """A copy of an array on this device. Floats become float32."""
@@ -49,21 +57,27 @@ class Session:
 class Executable:
     """A compiled graph, with the values of its parameters."""
 
-    def __init__(self, graph: Graph, device: str) -> None:
+    def __init__(
+        self, graph: Graph, device: str, subgraphs: SubgraphCache | None = None, passes: bool = True
+    ) -> None:
         from rlx_splat.runtime.compiled import CompiledGraph
 
         self.device = device
         with use_device(device) as held:
-            self.compiled = CompiledGraph(graph, held)
+            self.compiled = CompiledGraph(
+                graph, held, SubgraphCache(device) if subgraphs is None else subgraphs, passes
+            )
         self.graph = self.compiled.graph
         self._leaves = list(self.graph.leaves.values())
         self._input_count = len(self.graph.inputs)
+        self._index_inputs = index_inputs(graph)
         self._params: dict[str, DeviceArray] = {}
+        self.set_params(graph.initial)
 
     def set_param(self, name: str, value: ArrayLike | DeviceArray) -> None:
         """A NumPy array is copied. A DeviceArray is used as it is, and never written to."""
         leaf = self._param(name)
-        array = _checked(leaf, value)
+        array = checked(leaf, value)
         bind([leaf], [array.shape])
         with use_device(self.device) as device:
             self._params[leaf.name] = (
@@ -71,6 +85,8 @@ class Executable:
             )
 
     def set_params(self, values: Feeds) -> None:
+        if not isinstance(values, Mapping):
+            raise RlxError(f"set_params takes a dictionary by name, not {type(values).__name__}")
         for name, value in values.items():
             self.set_param(name, value)
 
@@ -78,6 +94,10 @@ class Executable:
         """A parameter's value now, as a NumPy array or a DeviceArray."""
         array = self._value(self._param(name))
         return array if on_device else array.numpy()
+
+    def get_params(self, *, on_device: bool = False) -> dict[str, Any]:
+        """Every parameter that has a value, in the form that `set_params` takes."""
+        return {name: self.get_param(name, on_device=on_device) for name in self._params}
 
     @overload
     def run(self, feeds: Feeds | None = None, *, on_device: Literal[True]) -> list[DeviceArray]: ...
@@ -89,9 +109,12 @@ class Executable:
         if not isinstance(feeds, dict | Mapping) or len(feeds) != self._input_count:
             raise self._feeds_error(feeds)
         with use_device(self.device) as device:
-            results = self.compiled.run(
-                device, [self._feed(device, x, feeds) for x in self._leaves]
-            )
+            leaves = [self._feed(device, leaf, feeds) for leaf in self._leaves]
+            for name, count, wraps in self._index_inputs:
+                if not isinstance(indices := feeds[name], DeviceArray):
+                    count = value_of(count, self.compiled.plan_for(leaves).sizes)
+                    check_range(f"input {name!r}", np.asarray(indices), count, wraps=wraps)
+            results = self.compiled.run(device, leaves)
             if self.graph.updates:
                 count = len(self.graph.outputs)
                 self._params.update(zip(self.graph.updates, results[count:], strict=True))
@@ -104,7 +127,7 @@ class Executable:
         value = feeds.get(leaf.attrs["name"])
         if value is None:
             raise self._feeds_error(feeds)
-        array = _checked(leaf, value)
+        array = checked(leaf, value)
         return device.borrow(array) if isinstance(array, np.ndarray) else array
 
     def _param(self, name: str) -> Node:
@@ -130,14 +153,3 @@ class Executable:
             is_param = name in self.graph.leaves
             problems.append(f"{name!r} is {'set with set_param' if is_param else 'not an input'}")
         return RlxError(f"{'; '.join(problems)}. Graph {self.graph.name!r} takes {names}")
-
-
-def _checked(leaf: Node, value: ArrayLike | DeviceArray) -> np.ndarray | DeviceArray:
-    dtype = leaf.types[0].dtype
-    if isinstance(value, DeviceArray):
-        if value.dtype != dtype:
-            raise RlxError(f"{leaf.op.name} {leaf.name!r} must be {dtype}, not {value.dtype}")
-        return value
-    if type(value) is np.ndarray and value.dtype == dtype:
-        return value
-    return as_array(f"{leaf.op.name} {leaf.name!r}", value, dtype)
