@@ -26,16 +26,12 @@ def naming(path: PathLike, action: str) -> Iterator[None]:
     """Report a failure in the block as "cannot <action> <path>: <cause>", once."""
     try:
         yield
-    except _FileError:
-        raise
     except (RlxError, OSError, MemoryError) as error:
+        if isinstance(error, RlxError) and error.path is not None:
+            raise
         cause = "not enough memory" if isinstance(error, MemoryError) else error
         cause = getattr(error, "strerror", None) or cause
-        raise _FileError(f"cannot {action} {path}: {cause}") from None
-
-
-class _FileError(RlxError):
-    """An error that already names its file."""
+        raise RlxError(f"cannot {action} {path}: {cause}", path=path) from None
 
 
 @contextmanager
