@@ -5,6 +5,7 @@ import traceback
 
 from rlx_splat.kernels import lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
+from rlx_splat.kernels.vectors import quotient
 
 _RAKE = 16
 
@@ -55,6 +56,15 @@ def opaque_zero(lane: int) -> int:
     return lane >> 16
 
 
+@ti.func
+def afresh(lane: int, turn: int) -> int:
+    """`lane`, seeming to depend on a loop's counter.
+
+    Compilers hoist all that depends on the lane alone out of loops, and hold it in registers.
+    """
+    return lane ^ (turn >> 31 & 1)
+
+
 @compile_time
 def scan_size(block: int) -> int:
     """The integers of shared memory that `exclusive_sum` needs."""
@@ -69,7 +79,7 @@ def exclusive_sum(value: int, lane: int, block: Static, scratch: Ref) -> Value:
     """
     runs = ti.static(block // _RAKE)
     totals = block + runs + opaque_zero(lane)
-    run = lane // _RAKE
+    run = quotient(lane, _RAKE)
     scratch[lane + run] = value  # each run is padded by one, to spread it over the banks
     sync()
     if lane < runs:

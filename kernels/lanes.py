@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _WHOLE_WARP = 0xFFFFFFFF
 _WIDEST_TEAM = 8
+LEAST_EXPONENT = -60.0  # below this `exp` may give zero, which keeps products from denormals
 
 
 @dataclass
@@ -150,12 +151,12 @@ def exp(x: float) -> float:
     """e ** x for x below 88. On the CPU it is a polynomial, as a library call stops vectorising."""
     result = 0.0
     if ti.static(target.name == "cpu"):
-        power = ti.max(x, -60.0) * 1.4426950408889634  # the floor keeps products from denormals
+        power = ti.max(x, LEAST_EXPONENT) * 1.4426950408889634
         biased = ti.cast(power + 127.5, ti.i32)
         fraction = power - ti.cast(biased - 127, ti.f32)
         for term in ti.static(_EXP2_TERMS):
             result = result * fraction + term
-        result *= ti.bit_cast(biased << 23, ti.f32)
+        result *= ti.bit_cast(ti.select(x > LEAST_EXPONENT, biased << 23, 0), ti.f32)
     else:
         result = ti.exp(x)
     return result

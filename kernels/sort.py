@@ -7,6 +7,7 @@ linear for any spread of keys, and no block waits for another.
 
 from rlx_splat.kernels import block
 from rlx_splat.kernels.language import Ref, Value, ti
+from rlx_splat.kernels.vectors import quotient
 
 BLOCK = 256
 _EACH = 8
@@ -70,7 +71,7 @@ def _sort_shared(
     block.sync()
     for k in ti.static(range(_EACH)):
         if k * BLOCK + lane < count:
-            keys[starts[place[k] % CAPACITY] + place[k] // CAPACITY] = mine[k]
+            keys[starts[place[k] & CAPACITY - 1] + quotient(place[k], CAPACITY)] = mine[k]
     block.sync()
     item = lane
     while item < count:

@@ -30,3 +30,10 @@ def write_vector(memory: Ref, start: int, values: Ref) -> None:
 def all_finite(values: Ref) -> Value:
     """Tests the bits, since the compiler assumes that no float is NaN or infinite."""
     return (ti.bit_cast(values, ti.i32) & _MAGNITUDE).max() < _INFINITY
+
+
+@compile_time
+def quotient(value: Any, power_of_two: int) -> Value:
+    """`value // power_of_two` as one shift. Taichi's own division takes six instructions."""
+    assert power_of_two.bit_count() == 1
+    return value >> power_of_two.bit_length() - 1

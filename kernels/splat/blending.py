@@ -1,7 +1,10 @@
 """Blends one splat onto one column of a tile, and differentiates that.
 
-Nothing here branches, so GPU lanes stay together and the CPU's loop over columns vectorises.
+Each branch here is short enough to become predicated instructions, so GPU lanes stay together and
+the CPU's loop over columns vectorises.
 """
+
+import math
 
 from rlx_splat.kernels import lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
@@ -12,6 +15,15 @@ _MOST_ALPHA = 0.999
 _LEAST_COVER = 1e-10
 _STEEPEST = 20.0  # where the Gaussian rises faster than this, the whole column is skipped anyway
 _ROWS = tuple(float(row) for row in range(TILE_HEIGHT))
+_MIDDLE = TILE_HEIGHT // 2 - 1
+
+
+def can_step(cutoff: float, blur: float) -> bool:
+    """Whether the middle of a column is sure not to underflow while any pixel of it shows."""
+    if cutoff <= 0 or blur <= 0:
+        return False
+    farthest = math.sqrt(-2 * math.log(cutoff)) + (TILE_HEIGHT - 1 - _MIDDLE) / math.sqrt(blur)
+    return -0.5 * farthest**2 > lanes.LEAST_EXPONENT and farthest / math.sqrt(blur) < _STEEPEST
 
 
 @compile_time
@@ -27,14 +39,14 @@ def column_decay(splat: Ref) -> float:
 
 
 @ti.func
-def _footprint(splat: Ref, decay: float, top: Ref, ray: Static) -> Value:
+def _footprint(splat: Ref, decay: float, top: Ref, variant: Static) -> Value:
     """Alpha before its clamp, down the column whose first pixel's centre is `top`."""
     a, b, c = splat.whiten
-    offset = top - splat.centre
+    offset = top + ti.Vector([0.0, _MIDDLE]) - splat.centre
     u = a * offset.x
-    v = b * offset.x + c * offset.y + c * ti.Vector(_ROWS)
+    v = b * offset.x + c * offset.y + c * (ti.Vector(_ROWS) - _MIDDLE)
     alpha, q, shrink = ti.Vector(_ROWS), ti.Vector(_ROWS), ti.Vector(_ROWS)
-    if ti.static(ray):
+    if ti.static(variant.ray):
         flat = u * u + v * v
         ahead = 1 - splat.tilt.x * u - splat.tilt.y * v
         scale = 1 / ti.max(splat.tilt.z * flat + ahead * ahead, 1e-20)
@@ -42,13 +54,20 @@ def _footprint(splat: Ref, decay: float, top: Ref, ray: Static) -> Value:
         for row in ti.static(range(TILE_HEIGHT)):
             alpha[row] = lanes.exp(splat.log_opacity - 0.5 * q[row])
         alpha = ti.select(ahead > 0, alpha, 0.0)
+    elif ti.static(variant.stepped):
+        # Two exponentials serve the whole column, from its middle outwards.
+        alpha[_MIDDLE] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[_MIDDLE] ** 2))
+        down = lanes.exp(ti.math.clamp(-c * (v[_MIDDLE] + 0.5 * c), -2 * _STEEPEST, _STEEPEST))
+        up = decay / down
+        for row in ti.static(range(_MIDDLE + 1, TILE_HEIGHT)):
+            alpha[row] = alpha[row - 1] * down
+            down *= decay
+        for row in ti.static(range(_MIDDLE - 1, -1, -1)):
+            alpha[row] = alpha[row + 1] * up
+            up *= decay
     else:
-        # Two exponentials serve the whole column.
-        alpha[0] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[0] * v[0]))
-        ratio = lanes.exp(ti.min(-c * (v[0] + 0.5 * c), _STEEPEST))
-        for row in ti.static(range(1, TILE_HEIGHT)):
-            alpha[row] = alpha[row - 1] * ratio
-            ratio *= decay
+        for row in ti.static(range(TILE_HEIGHT)):
+            alpha[row] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[row] ** 2))
     return ti.Struct(alpha=alpha, u=u, v=v, q=q, shrink=shrink)
 
 
@@ -74,18 +93,21 @@ def any_open(column: Ref, settings: Ref, variant: Static) -> Value:
 
 
 @ti.func
-def _pass_light(
-    column: Ref, unclamped: Ref, cutoff: float, settings: Ref, variant: Static
+def _takes(
+    column: Ref, row: Static, alpha: float, cutoff: float, settings: Ref, variant: Static
 ) -> Value:
-    """Dim the column behind a splat. Returns alpha, zero where it is skipped, and its weight."""
-    alpha = ti.min(unclamped, _MOST_ALPHA)
-    blended = (alpha >= cutoff) & _open(column, settings, variant)
-    alpha = ti.select(blended, alpha, 0.0)
-    weight = alpha * column.transmittance
-    column.transmittance -= weight
+    """Whether a pixel blends a splat of this alpha."""
+    return (alpha >= cutoff) & _open(column, settings, variant)[row]
+
+
+@ti.func
+def _dim(column: Ref, row: Static, alpha: float, variant: Static) -> float:
+    """Dim a pixel behind a splat, and return the splat's weight."""
+    weight = alpha * column.transmittance[row]
+    column.transmittance[row] -= weight
     if ti.static(variant.step_limit):
-        column.steps += ti.select(blended, 1.0, 0.0)
-    return alpha, weight
+        column.steps[row] += ti.select(alpha > 0, 1.0, 0.0)
+    return weight
 
 
 @ti.func
@@ -100,11 +122,14 @@ def start_column(pixel: Ref, settings: Ref, variant: Static) -> Value:
 
 @ti.func
 def blend(column: Ref, splat: Ref, decay: float, top: Ref, settings: Ref, variant: Static) -> None:
-    hit = _footprint(splat, decay, top, variant.ray)
-    _, weight = _pass_light(column, hit.alpha, settings.cutoff, settings, variant)
+    hit = _footprint(splat, decay, top, variant)
     carried = join(splat.features, 1.0)
-    for row, k in ti.static(ti.ndrange(TILE_HEIGHT, channel_count(variant.depth))):
-        column.sums[row, k] += weight[row] * carried[k]
+    for row in ti.static(range(TILE_HEIGHT)):
+        alpha = ti.min(hit.alpha[row], _MOST_ALPHA)
+        if _takes(column, row, alpha, settings.cutoff, settings, variant):
+            weight = _dim(column, row, alpha, variant)
+            for k in ti.static(range(channel_count(variant.depth))):
+                column.sums[row, k] += weight * carried[k]
 
 
 @ti.func
@@ -164,18 +189,9 @@ def start_backward(
 
 
 @ti.func
-def blend_backward(
-    column: Ref, splat: Ref, decay: float, top: Ref, cutoff: float, settings: Ref, variant: Static
-) -> Value:
-    """Step past a splat, and return the column's share of its moments."""
-    hit = _footprint(splat, decay, top, variant.ray)
-    alpha, weight = _pass_light(column, hit.alpha, cutoff, settings, variant)
-    features = ti.static(column.seeds.m)
-    own = weight * (column.seeds @ splat.features[:features])
-    column.behind -= own
-    g = ti.select(hit.alpha < _MOST_ALPHA, own - column.behind * alpha / (1 - alpha), 0.0)
-
-    moments = ti.Vector([0.0] * moment_count(variant))
+def _set_shape_moments(moments: Ref, g: Ref, splat: Ref, hit: Ref, variant: Static) -> None:
+    """`g` is the gradient of log alpha, down the column."""
+    a, b, c = splat.whiten
     moments[0] = g.sum()
     if ti.static(variant.ray):
         u, v = hit.u * hit.shrink, hit.v * hit.shrink
@@ -184,14 +200,39 @@ def blend_backward(
         moments[3], moments[4], moments[5] = gu.dot(u), gu.dot(v), gv.dot(v)
         moments[10], moments[11], moments[12] = gw.dot(u), gw.dot(v), -gw.dot(hit.q)
     else:
-        gv = g * hit.v
-        moments[1], moments[2] = hit.u * moments[0], gv.sum()
-        moments[3], moments[4], moments[5] = hit.u * moments[1], hit.u * moments[2], gv.dot(hit.v)
+        # u is the same down the column, and v rises by c with each row.
+        steps, v = ti.Vector(_ROWS) - _MIDDLE, hit.v[_MIDDLE]
+        first, second = c * g.dot(steps), c * c * g.dot(steps * steps)
+        moments[1], moments[2] = hit.u * moments[0], v * moments[0] + first
+        moments[3], moments[4] = hit.u * moments[1], hit.u * moments[2]
+        moments[5] = v * (moments[2] + first) + second
     if ti.static(variant.screen):
-        a, b, c = splat.whiten
         pull = ti.abs(g * hit.shrink if ti.static(variant.ray) else g)
         moments[absolute_moments(variant)] = pull.dot(ti.abs(a * hit.u + b * hit.v))
         moments[absolute_moments(variant) + 1] = c * pull.dot(ti.abs(hit.v))
-    for k in ti.static(range(features)):
-        moments[6 + k if ti.static(k < 3) else moments.n - 1] = weight.dot(column.seeds[:, k])
+
+
+@ti.func
+def blend_backward(
+    column: Ref, splat: Ref, decay: float, top: Ref, cutoff: float, settings: Ref, variant: Static
+) -> Value:
+    """Step past a splat, and return the column's share of its moments."""
+    hit = _footprint(splat, decay, top, variant)
+    features = ti.static(column.seeds.m)
+    moments = ti.Vector([0.0] * moment_count(variant))
+    g = ti.Vector(_ROWS)
+    for row in ti.static(range(TILE_HEIGHT)):
+        takes = _takes(column, row, ti.min(hit.alpha[row], _MOST_ALPHA), cutoff, settings, variant)
+        alpha = ti.select(takes, ti.min(hit.alpha[row], _MOST_ALPHA), 0.0)
+        weight = _dim(column, row, alpha, variant)
+        gain = column.seeds[row, 0] * splat.features[0]
+        for k in ti.static(range(1, features)):
+            gain += column.seeds[row, k] * splat.features[k]
+        for k in ti.static(range(features)):
+            moments[6 + k if ti.static(k < 3) else moments.n - 1] += weight * column.seeds[row, k]
+        own = weight * gain
+        g[row] = (own - alpha * column.behind[row]) / (1 - alpha)
+        g[row] = ti.select(hit.alpha[row] < _MOST_ALPHA, g[row], 0.0)
+        column.behind[row] -= own
+    _set_shape_moments(moments, g, splat, hit, variant)
     return moments

@@ -9,6 +9,7 @@ from rlx_splat.kernels.splat.layout import (
     TILE_WIDTH,
     TILES_PER_STRIP,
 )
+from rlx_splat.kernels.vectors import quotient
 
 _SAFETY = 1.0002  # so that rounding never culls a pixel that blending would keep
 _UNBOUNDED = 1e15
@@ -58,9 +59,9 @@ def bounding_box(splat: Ref, settings: Ref, ray: Static) -> int:
     top, bottom = _pixels_between(low.y, high.y, settings.size.y)
     box = 0
     if (left <= right) & (top <= bottom) & (half.max() > settings.least_radius):
-        x, y = left // BIN_WIDTH, top // BIN_HEIGHT
-        columns = ti.min(right // BIN_WIDTH - x + 1, _WHOLE_SIDE)
-        rows = ti.min(bottom // BIN_HEIGHT - y + 1, _WHOLE_SIDE)
+        x, y = quotient(left, BIN_WIDTH), quotient(top, BIN_HEIGHT)
+        columns = ti.min(quotient(right, BIN_WIDTH) - x + 1, _WHOLE_SIDE)
+        rows = ti.min(quotient(bottom, BIN_HEIGHT) - y + 1, _WHOLE_SIDE)
         box = ((rows << _SIDE_BITS | columns) << _CORNER_BITS | y) << _CORNER_BITS | x
     return box
 
@@ -106,6 +107,6 @@ def tile_mask(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> int:
     for strip in ti.static(range(STRIPS)):
         start = corner + ti.Vector([strip * TILE_WIDTH, 0])
         first, last = rows_reached(splat, radius, start, TILE_WIDTH)
-        tiles = (2 << ti.max(last, 0) // TILE_HEIGHT) - (1 << first // TILE_HEIGHT)
+        tiles = (2 << quotient(ti.max(last, 0), TILE_HEIGHT)) - (1 << quotient(first, TILE_HEIGHT))
         mask |= ti.select(first <= last, tiles, 0) << strip * TILES_PER_STRIP
     return mask

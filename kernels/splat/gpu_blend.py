@@ -26,11 +26,13 @@ from rlx_splat.kernels.splat.layout import (
     record_size,
     write_record,
 )
-from rlx_splat.kernels.vectors import write_vector
+from rlx_splat.kernels.vectors import quotient, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 BLOCK = STRIPS * TILES_PER_STRIP * TILE_WIDTH
-_BATCH = 32 * TILE_WIDTH  # each thread of a tile gathers one word of the tile's bits
+_BATCH = 256
+_WORDS = _BATCH // 32  # of bits, for each tile
+_TILES = STRIPS * TILES_PER_STRIP
 _MASK_ROW = 36  # 32 masks, padded to spread the rows over the banks
 
 
@@ -43,9 +45,9 @@ def _stride(ray: bool) -> int:
 @ti.func
 def _column_offset(lane: int) -> Value:
     """Where in its bin a thread's column starts."""
-    tile = lane // TILE_WIDTH
-    x = tile // TILES_PER_STRIP * TILE_WIDTH + lane % TILE_WIDTH
-    return ti.Vector([x, tile % TILES_PER_STRIP * TILE_HEIGHT])
+    tile = quotient(lane, TILE_WIDTH)
+    x = quotient(tile, TILES_PER_STRIP) * TILE_WIDTH + (lane & TILE_WIDTH - 1)
+    return ti.Vector([x, (tile & TILES_PER_STRIP - 1) * TILE_HEIGHT])
 
 
 @ti.func
@@ -63,6 +65,7 @@ def _stage(
     words: Ref,
 ) -> Value:
     """Stage the batch from `first`, and return a cursor before this tile's first splat."""
+    lane = block.afresh(lane, first)
     for slot_base in ti.static(range(0, _BATCH, BLOCK)):
         slot, mask = slot_base + lane, 0
         if first + slot < end:
@@ -74,16 +77,17 @@ def _stage(
             staged[slot * _stride(ray) + record_size(ray) + 1] = ti.bit_cast(
                 index | 1 << 30, ti.f32
             )
-        masks[slot // 32 * _MASK_ROW + slot % 32] = mask
+        masks[quotient(slot, 32) * _MASK_ROW + (slot & 31)] = mask
     block.sync()
-    tile, word = 1 << lane // TILE_WIDTH, ti.u32(0)
-    for k in ti.static(range(32)):
-        if masks[lane % TILE_WIDTH * _MASK_ROW + k] & tile:
-            word |= ti.u32(1 << k)
-    words[lane] = ti.bit_cast(word, ti.i32)
+    tile, own = 1 << quotient(lane, TILE_WIDTH), quotient(lane, TILE_WIDTH) * _WORDS
+    for word_base in ti.static(range(0, _WORDS, TILE_WIDTH)):
+        word, bits = word_base + (lane & TILE_WIDTH - 1), ti.u32(0)
+        for k in ti.static(range(32)):
+            if masks[word * _MASK_ROW + k] & tile:
+                bits |= ti.u32(1 << k)
+        words[own + word] = ti.bit_cast(bits, ti.i32)
     block.sync()
-    own = lane & -TILE_WIDTH
-    return ti.Struct(bits=0, word=own - 1, last=own + (ti.min(end - first, _BATCH) - 1) // 32)
+    return ti.Struct(bits=0, word=own - 1, last=own + quotient(ti.min(end - first, _BATCH) - 1, 32))
 
 
 @ti.func
@@ -99,7 +103,7 @@ def _advance(cursor: Ref, words: Ref, ray: Static) -> Value:
         cursor.bits = words[cursor.word]
     found = cursor.bits != 0
     lower = cursor.bits - 1
-    slot = (cursor.word & TILE_WIDTH - 1) * 32 + ti.math.popcnt(lower & ~cursor.bits)
+    slot = (cursor.word & _WORDS - 1) * 32 + ti.math.popcnt(lower & ~cursor.bits)
     cursor.bits &= lower
     return found, slot * _stride(ray)
 
@@ -117,10 +121,10 @@ def _next_batch(first: int, end: int, still_open: Ref, wanted: Ref, lane: int) -
 def _store_bin(rgba: Ref, staged: Ref, corner: Ref, lane: int, settings: Ref) -> None:
     """Copy a bin's pixels from shared memory, with neighbouring lanes on neighbouring values."""
     width = ti.static(4 * BIN_WIDTH)
-    x = corner.x * 4 + lane % width
+    x = corner.x * 4 + (lane & width - 1)
     if x < settings.size.x * 4:
         for turn in ti.static(range(BIN_HEIGHT * width // BLOCK)):
-            y = corner.y + turn * (BLOCK // width) + lane // width
+            y = corner.y + turn * (BLOCK // width) + quotient(lane, width)
             if y < settings.size.y:
                 rgba[y * settings.size.x * 4 + x] = staged[turn * BLOCK + lane]
 
@@ -142,17 +146,17 @@ def blend(
         staged = block.shared(
             max(_BATCH * _stride(variant.ray), 4 * BIN_WIDTH * BIN_HEIGHT), ti.f32
         )
-        masks = block.shared(TILE_WIDTH * _MASK_ROW, ti.i32)
-        words = block.shared(BLOCK, ti.i32)
+        masks = block.shared(_WORDS * _MASK_ROW, ti.i32)
+        words = block.shared(_TILES * _WORDS, ti.i32)
         wanted = block.shared(1, ti.i32)
         settings = view.read_settings(packed)
-        lane = thread % BLOCK
-        offset = _column_offset(lane)
         rank = ti.select(lists_fit(bins, capacity), thread // BLOCK, settings.bin_count)
         while rank < settings.bin_count:
             index = bins[bin_field(rank, LONGEST)]
             first, end = bins[bin_field(index, START)], bins[bin_field(index, END)]
             corner = view.bin_corner(index, settings)
+            lane = block.afresh(thread % BLOCK, index)
+            offset = _column_offset(lane)
             pixel = corner + offset
             top = pixel + 0.5
             column = blending.start_column(pixel, settings, variant)
@@ -228,8 +232,8 @@ def blend_backward(
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.blocks * BLOCK):
         staged = block.shared(_BATCH * _stride(variant.ray), ti.f32)
-        masks = block.shared(TILE_WIDTH * _MASK_ROW, ti.i32)
-        words = block.shared(BLOCK, ti.i32)
+        masks = block.shared(_WORDS * _MASK_ROW, ti.i32)
+        words = block.shared(_TILES * _WORDS, ti.i32)
         wanted = block.shared(1, ti.i32)
         exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
         settings = view.read_settings(packed)
@@ -240,7 +244,7 @@ def blend_backward(
             index = bins[bin_field(rank, LONGEST)]
             first, end = bins[bin_field(index, START)], bins[bin_field(index, END)]
             corner = view.bin_corner(index, settings)
-            pixel = corner + _column_offset(lane)
+            pixel = corner + _column_offset(block.afresh(lane, index))
             top = pixel + 0.5
             column = blending.start_backward(
                 d_background, rgba, depth, d_rgba, d_depth, pixel, settings, variant

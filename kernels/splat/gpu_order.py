@@ -99,7 +99,16 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
                 index = bins[bin_field(job - extra, LONGEST)]
             start, parts = bins[bin_field(index, START)], bins[bin_field(index, PARTS)]
             length = bins[bin_field(index, END)] - start
-            sort.sort_part(entries, lists, start, length, count, part, parts, thread % sort.BLOCK)
+            sort.sort_part(
+                entries,
+                lists,
+                start,
+                length,
+                count,
+                part,
+                parts,
+                block.afresh(thread % sort.BLOCK, index),
+            )
             job += lanes.target.blocks
         check_loops(bins)
 

@@ -36,9 +36,9 @@ def project(
     for thread in range(lanes.target.blocks * BLOCK):
         staged = block.shared(BLOCK * size, ti.f32)
         any_drawn = block.shared(1, ti.i32)
-        lane = thread % BLOCK
-        first = thread - lane
+        first = thread - thread % BLOCK
         while first < count:
+            lane = block.afresh(thread % BLOCK, first)
             camera, settings = view.read_camera(meta), view.read_settings(packed)
             index = first + lane
             box = 0

@@ -11,7 +11,7 @@ from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 from rlx_splat.kernels.vectors import read_vector, write_vector
 
 TILE_WIDTH = 8
-TILE_HEIGHT = 4
+TILE_HEIGHT = 8
 BIN_WIDTH = 32
 BIN_HEIGHT = 32
 STRIPS = BIN_WIDTH // TILE_WIDTH  # columns of tiles in a bin
@@ -24,6 +24,7 @@ class Variant(NamedTuple):
     ray: bool
     depth: bool
     step_limit: bool
+    stepped: bool  # whether the Gaussian may be stepped along a column; see `can_step`
     screen: bool = False  # whether the backward also gives the screen gradients
 
 

@@ -12,6 +12,7 @@ from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.memory import HOST_MEMORY
 from rlx_splat.kernels.splat import (
+    blending,
     cpu_blend,
     cpu_project,
     gpu_blend,
@@ -47,7 +48,8 @@ class _Setup:
             ray, stored, min(stored, (band + 1) ** 2), not dialect.grey_base, dialect.linear_scales
         )
         self.screen = params.screen_gradients
-        self.variant = Variant(ray, depth, render.max_splat_steps is not None)
+        stepped = not ray and blending.can_step(render.alpha_cutoff, dialect.blur)
+        self.variant = Variant(ray, depth, render.max_splat_steps is not None, stepped)
         self.bin_count = math.ceil(render.width / layout.BIN_WIDTH) * math.ceil(
             render.height / layout.BIN_HEIGHT
         )
@@ -118,20 +120,20 @@ def _draw(device: Device, frame: Frame, boxes: DeviceArray, capacity: int) -> No
         frame.bins,
         entries,
     )
-    blending = (
+    shared = (
         *(frame.records, frame.bins, frame.lists, frame.meta, setup.packed),
         *(setup.variant, frame.rgba, frame.depth or frame.rgba),
     )
     if device.is_gpu:
         device.launch(gpu_order.order, *listing, frame.lists, capacity)
-        device.launch(gpu_blend.blend, *blending, capacity)
+        device.launch(gpu_blend.blend, *shared, capacity)
     else:
         device.launch(cpu_project.emit, *listing)
         cpu_project.sort_lists(
             frame.bins.host_view(), setup.bin_count, entries.host_view(), frame.lists.host_view()
         )
         frame.marks = entries  # their memory is free again
-        device.launch(cpu_blend.blend, *blending, frame.marks)
+        device.launch(cpu_blend.blend, *shared, frame.marks)
 
 
 def rasterize(
@@ -179,15 +181,15 @@ def rasterize_backward(
     variant = setup.variant._replace(depth=d_depth is not None, screen=setup.screen)
     moments = device.empty((setup.count, layout.moment_count(variant)))
     d_meta = device.empty((META_SIZE,))
-    blending = (
+    shared = (
         *(frame.records, frame.bins, frame.lists, setup.count, setup.packed, variant),
         *(frame.rgba, frame.depth or frame.rgba, d_rgba, d_depth or d_rgba, moments, d_meta),
     )
     if device.is_gpu:
-        device.launch(gpu_blend.blend_backward, *blending, frame.lists.size)
+        device.launch(gpu_blend.blend_backward, *shared, frame.lists.size)
     else:
         shares = device.empty((frame.lists.size, moments.shape[1]))
-        device.launch(cpu_blend.blend_backward, *blending, frame.marks, shares)
+        device.launch(cpu_blend.blend_backward, *shared, frame.marks, shares)
     gradients = [device.empty(array.shape) for array in frame.arrays]
     gradients += [d_meta, device.empty((setup.count, 4)) if setup.screen else d_meta]
     device.launch(

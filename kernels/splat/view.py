@@ -7,13 +7,13 @@ import numpy as np
 
 from rlx_splat.kernels.language import Ref, Value, ti
 from rlx_splat.kernels.splat.layout import BIN_HEIGHT, BIN_WIDTH
-from rlx_splat.kernels.vectors import read_vector
+from rlx_splat.kernels.vectors import quotient, read_vector
 from rlx_splat.meta import BACKGROUND, CLIP, PINHOLE, VIEWMAT
 from rlx_splat.params import BackwardParams
 
 LEAST_BLUR = 1e-12  # only keeps a splat of no width from dividing by zero
 _NO_LIMIT = 1e30
-_LEAST_CUTOFF = 1e-10  # stepping down a column underflows for fainter pixels than this
+_LEAST_CUTOFF = 1e-10  # gives every splat a finite reach; anything fainter changes no picture
 
 
 class Dialect(NamedTuple):
@@ -49,8 +49,8 @@ def pack_settings(params: BackwardParams, dialect: Dialect) -> np.ndarray:
 @ti.func
 def read_settings(packed: Ref) -> Value:
     size = ti.cast(read_vector(packed, 0, 2), ti.i32)
-    columns = (size.x + BIN_WIDTH - 1) // BIN_WIDTH
-    rows = (size.y + BIN_HEIGHT - 1) // BIN_HEIGHT
+    columns = quotient(size.x + BIN_WIDTH - 1, BIN_WIDTH)
+    rows = quotient(size.y + BIN_HEIGHT - 1, BIN_HEIGHT)
     return ti.Struct(
         size=size,
         bin_columns=columns,
