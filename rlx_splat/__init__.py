@@ -6,8 +6,10 @@ from rlx_splat.errors import RlxError
 from rlx_splat.fit.api import fit_image, fit_scene
 from rlx_splat.fit.evaluation import evaluate
 from rlx_splat.fit.progress import FitProgress, FitResult
+from rlx_splat.framing import frame_scene
 from rlx_splat.io.capture import load_capture
 from rlx_splat.io.capture.cache import PhotoCache
+from rlx_splat.io.images import write_image
 from rlx_splat.io.scene_files import load_scene, save_scene
 from rlx_splat.ir import Graph, Node, grad
 from rlx_splat.kernels.arrays import DeviceArray
@@ -51,6 +53,7 @@ __all__ = [
     "evaluate",
     "fit_image",
     "fit_scene",
+    "frame_scene",
     "grad",
     "load_capture",
     "load_scene",
@@ -65,4 +68,5 @@ __all__ = [
     "run_while",
     "save_scene",
     "to_device",
+    "write_image",
 ]
