@@ -113,7 +113,7 @@ def _viewing(wanted: bool, device: str, host: str, port: int) -> Iterator[OnProg
     def watch(progress: FitProgress) -> None:
         if progress.scene is not None and viewer.wants_scene():
             status = f"step {progress.step:,} of {progress.steps:,}"
-            viewer.show(to_device(progress.scene), status=status)
+            viewer.show(to_device(progress.scene), status, progress.views)
 
     try:
         yield watch

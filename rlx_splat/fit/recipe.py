@@ -31,6 +31,7 @@ class Recipe:
     exposure_rate: float = 0.3
     exposure_until: float = 2.0
 
+    haste: float = 1.0  # multiplies every rate, so that a short fit gets as far
     position_rate: tuple[float, float] = (3e-4, 3e-6)  # times the splat's distance
     scale_rate: tuple[float, float] = (0.01, 0.005)
     rotation_rate: tuple[float, float] = (0.005, 0.001)
@@ -71,7 +72,8 @@ class Recipe:
             self,
             steps=steps,
             splats=max(2000, round(self.splats * detail)),
-            stereo_points=round(self.stereo_points * min(detail, 3)),
+            stereo_points=round(self.stereo_points * min(max(detail, 0.1), 3)),
+            haste=self.haste * min(max(4000 / steps, 1), 40) ** 0.4,
             least_pull=self.least_pull / more_pixels**0.25,
         )
 

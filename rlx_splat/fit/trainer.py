@@ -118,7 +118,9 @@ class Trainer:
         recipe = self.recipe
         beta1, beta2 = recipe.betas
         ease = recipe.ease_to ** max(0.0, (time - recipe.ease_from) / (1 - recipe.ease_from))
-        scale = math.sqrt(1 - beta2 ** (self.step + 1)) / (1 - beta1 ** (self.step + 1))
+        scale = (
+            recipe.haste * math.sqrt(1 - beta2 ** (self.step + 1)) / (1 - beta1 ** (self.step + 1))
+        )
         geometry = recipe.position_rate, recipe.scale_rate, recipe.rotation_rate
         look = recipe.opacity_rate, recipe.color_rate, recipe.sh_rate
         degree = min(3, max(1, 1 + int((time - recipe.sh_from) / recipe.sh_interval)))

@@ -71,10 +71,15 @@ def train(
 
         try:
             _take_steps(trainer, device_name, origin, save and (lambda: save(now())), report)
-        except BaseException:
+        except BaseException as error:
             if save and trainer.step:
                 with suppress(RlxError, MemoryError):  # the previous checkpoint is still there
                     save(now())
+            if isinstance(error, RlxError) and str(error).startswith("out of memory"):
+                advice = "add --resume and" if save else "try"
+                raise RlxError(
+                    f"{error}, at {len(trainer.splats):,} splats; {advice} a lower --max-splats"
+                ) from None
             raise
         return now()
 

@@ -35,6 +35,7 @@ MODELS = {
 
 # A wide lens sees more than a pinhole picture of its own size holds, at ever greater stretch.
 MAX_GROWTH = 1.2
+_ABSURD = 1e12  # no size, focal length or coefficient comes near this
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ class Lens:
 
     @property
     def is_usable(self) -> bool:
-        """Whether every number is finite, and the sizes and focal lengths are positive."""
+        """Whether no number is NaN or absurd, and the sizes and focal lengths are positive."""
         sizes = self.width, self.height, self.fx, self.fy
         numbers = *sizes, self.cx, self.cy, *(value for _, value in self.terms)
-        return all(map(math.isfinite, numbers)) and min(sizes) > 0
+        return all(abs(number) < _ABSURD for number in numbers) and min(sizes) > 1 / _ABSURD
 
     @property
     def is_pinhole(self) -> bool:

@@ -79,7 +79,7 @@ def assemble(source: Path, shots: list[Shot], points: Points, downscale: int) ->
         assert shot.photo is not None and shot.lens is not None
         size = stored_size(shot.photo)
         check_same_shape(shot.photo, size, (shot.lens.width, shot.lens.height), "its camera")
-        with naming(shot.photo, "use"):
+        with naming(shot.photo, "use"), np.errstate(all="ignore"):
             resample = resampler(shot.lens.resized(*size))
         lens = resample.pinhole
         intrinsics = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
