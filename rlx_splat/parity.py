@@ -72,8 +72,8 @@ def run_parity(
 
     Devices are the outer loop, as changing device compiles the kernels again.
     """
-    device_names = _chosen("device", devices, DEVICE_NAMES)
-    case_names = _chosen("scene", cases, CASE_NAMES)
+    device_names = chosen_names("device", devices, DEVICE_NAMES)
+    case_names = chosen_names("scene", cases, CASE_NAMES)
     available = available_devices()
     for device in device_names:
         for name in case_names:
@@ -224,7 +224,8 @@ def _expectation(name: str, footprint: str) -> Expectation:
 _case = cache(make_case)
 
 
-def _chosen(kind: str, names: Iterable[str] | None, known: tuple[str, ...]) -> tuple[str, ...]:
+def chosen_names(kind: str, names: Iterable[str] | None, known: tuple[str, ...]) -> tuple[str, ...]:
+    """`names`, each of which must be known; or by default, all that are."""
     chosen = known if names is None else (names,) if isinstance(names, str) else tuple(names)
     for name in chosen:
         if name not in known:

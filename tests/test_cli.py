@@ -196,9 +196,9 @@ def test_parity(cli, monkeypatch):
         return DeviceStatus(name, name == "cpu", "why")
 
     monkeypatch.setattr("rlx_splat.cli.parity.probe_device", only_cpu)
-    result = cli("parity", "--scene", "parity", "-o", "out")
+    result = cli("parity", "--scene", "parity", "--op", "matmul", "-o", "out")
     assert result.returncode == 0
-    assert result.stdout.splitlines()[-1] == "3 passed, 0 failed; absent: cuda, metal, vulkan"
+    assert result.stdout.splitlines()[-1] == "4 passed, 0 failed; absent: cuda, metal, vulkan"
     assert len(list(Path("out").glob("*.png"))) == 9
     assert iio.imread("out/parity-ray-cpu-difference.png").max() < 64
 
@@ -258,6 +258,7 @@ def test_help(cli, command):
         ("convert scene.ply ./scene.ply --overwrite", "being converted"),
         ("info .", "folder"),
         ("parity --scene nothing", "needles"),
+        ("parity --op nothing", "matmul"),
         ("parity --device tpu", "tpu"),
         ("view scene.ply --port 70000", "--port"),
     ],

@@ -15,7 +15,18 @@ from rlx_splat.scenes import CASE_NAMES
 if TYPE_CHECKING:
     from rlx_splat.parity import ParityResult
 
-_HEADINGS = "device", "scene", "footprint", "status", "image", "99.9%", "depth", "gradient", ""
+_SCENE_HEADINGS = (
+    "device",
+    "scene",
+    "footprint",
+    "status",
+    "image",
+    "99.9%",
+    "depth",
+    "gradient",
+    "",
+)
+_OP_HEADINGS = "device", "ops", "status", "error", ""
 
 
 def parity(
@@ -29,30 +40,43 @@ def parity(
     scene: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this scene. Repeatable.")
     ] = None,
+    op: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this group of ops. Repeatable.")
+    ] = None,
 ) -> None:
-    """Check every device against the two oracles, on every built-in scene.
+    """Check every device against the oracles, on every built-in scene and every tensor op.
 
     The exit status is 1 if any check fails. A device that is absent is listed as absent.
     """
-    from rlx_splat.parity import run_parity
+    from rlx_splat.op_parity import OP_CASES, run_op_parity
+    from rlx_splat.parity import chosen_names, run_parity
 
-    names = [resolve_device(name) for name in device] if device else DEVICE_NAMES
+    scenes = chosen_names("scene", scene or ([] if op else None), CASE_NAMES)
+    ops = chosen_names("group of ops", op or ([] if scene else None), tuple(OP_CASES))
+    names = dict.fromkeys(map(resolve_device, device)) if device else DEVICE_NAMES
     absent = [status for status in map(probe_device, names) if not status.available]
-    present = [name for name in names if probe_device(name).available]
-    total = len(scene or CASE_NAMES) * len(FOOTPRINTS)
-    rows: list[tuple[str, ...]] = [_HEADINGS]
-    failed = 0
-    for name in present:
-        for result in counting(run_parity([name], scene), total, "checking", name):
+    scene_rows: list[tuple[str, ...]] = []
+    op_rows: list[tuple[str, ...]] = []
+    statuses: list[str] = []
+    for name in (name for name in names if probe_device(name).available):
+        renders = len(scenes) * len(FOOTPRINTS)
+        for result in counting(run_parity([name], scenes), renders, "checking scenes", name):
             _write_pictures(result, output)
-            rows.append(_row(result))
-            failed += result.status != "pass"
-    rows += [(status.name, "", "", "absent", "", "", "", "", status.detail) for status in absent]
-    print_table(rows)
+            scene_rows.append(_row(result))
+            statuses.append(result.status)
+        for each in counting(run_op_parity(name, ops), len(ops), "checking ops", name):
+            op_rows.append((name, each.case, each.status, f"{each.error:.1e}", each.message))
+            statuses.append(each.status)
+    absent_rows = [(status.name, "absent", status.detail) for status in absent]
+    for headings, rows in (_SCENE_HEADINGS, scene_rows), (_OP_HEADINGS, op_rows), ((), absent_rows):
+        if rows:
+            print_table([headings, *rows] if headings else rows)
+            print()
     missing = f"; absent: {', '.join(status.name for status in absent)}" if absent else ""
-    print(f"{total * len(present) - failed} passed, {failed} failed{missing}")
-    note(f"pictures and difference images are in {output}")
-    raise typer.Exit(1 if failed else 0)
+    print(f"{statuses.count('pass')} passed, {statuses.count('fail')} failed{missing}")
+    if scenes:
+        note(f"pictures and difference images are in {output}")
+    raise typer.Exit(1 if "fail" in statuses else 0)
 
 
 def _row(result: "ParityResult") -> tuple[str, ...]:
