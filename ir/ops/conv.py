@@ -190,7 +190,7 @@ class ConvOps(Builder):
         groups: int = 1,
         output_padding: PerAxis = 0,
     ) -> Node:
-        """The gradient of `conv` by its input. Weights are (channels, filters / groups, *kernel)."""
+        """The transpose of `conv`. The weights are (channels, filters / groups, *kernel)."""
         x, w = self.nodes(x, w)
         with self.checking("conv_transpose", x, w):
             where = geometry(x, stride, padding, dilation)

@@ -62,7 +62,7 @@ def _cross_entropy_type(logits: Type, labels: Type) -> Type:
     _softmax_type(logits, -1)
     require(
         labels == logits or (labels.dtype.kind == "i" and labels.shape == logits.shape[:-1]),
-        f"the labels must be integers of shape {logits.shape[:-1]}, or probabilities like the logits",
+        f"the labels must be integers of shape {logits.shape[:-1]}, or probabilities",
     )
     return Type(logits.shape[:-1], logits.dtype)
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from rlx_splat.kernels.block import sync
 from rlx_splat.kernels.language import Value
 from rlx_splat.kernels.tensor import scalars, terms
 from rlx_splat.kernels.tensor.scalars import hold
 from rlx_splat.kernels.tensor.stage import Axis, Stage, spread
 from rlx_splat.kernels.tensor.terms import REDUCTIONS, TRUE, Term
-from rlx_splat.kernels.tensor.trace import Trace, assign, barrier, element, shared_array
+from rlx_splat.kernels.tensor.trace import Trace, assign, element
 from rlx_splat.symbolic import Dim, ceil_div, product
 
 
@@ -78,13 +79,13 @@ class GpuLoops:
         known = spread(item.position, stage.axes)
         loops, within = stage.over, TRUE
         if self.lanes > 1:
-            shared, *others = stage.over
-            step = Axis(step.name, ceil_div(shared.extent, self.lanes))
-            known[shared.name] = step.position * self.lanes + lane
-            loops, within = (step, *others), terms.inside(known[shared.name], shared.extent)
+            first, *others = stage.over
+            step = Axis(step.name, ceil_div(first.extent, self.lanes))
+            known[first.name] = step.position * self.lanes + lane
+            loops, within = (step, *others), terms.inside(known[first.name], first.extent)
         stage = stage.rewritten(known)
 
-        def work(trace: Trace) -> None:
+        def work(trace: Trace, *rows: Value) -> None:
             trace.known[item.name] = trace.index(item_position)
             if self.lanes == 1:
                 with trace.when(live):
@@ -92,22 +93,24 @@ class GpuLoops:
                     trace.store(stage.stores)
                 return
             _reduce(trace, stage, loops, terms.both(live, within))
-            self._join_lanes(trace, stage.reductions, thread.position, lane)
+            self._join_lanes(trace, stage.reductions, rows, thread.position, lane)
             with trace.when(terms.both(live, terms.at_least(0, lane))):
                 trace.store(stage.stores)
 
-        trace.blocks(block, thread, work)
+        shared = [(self.threads, part.dtype) for part in stage.reductions if self.lanes > 1]
+        trace.blocks(block, thread, shared, work)
 
-    def _join_lanes(self, trace: Trace, reductions: list[Term], thread: Dim, lane: Dim) -> None:
+    def _join_lanes(
+        self, trace: Trace, reductions: list[Term], rows: Sequence[Value], thread: Dim, lane: Dim
+    ) -> None:
         """Leave the totals with the first lane, by an eight-way tree in shared memory."""
         apart = 1 if self.adjacent else self.threads // self.lanes
-        rows = [shared_array(self.threads, reduction.dtype) for reduction in reductions]
         active = self.lanes
         while active > 1:
             with trace.when(terms.at_least(active - 1, lane)):
                 for reduction, row in zip(reductions, rows, strict=True):
                     assign(element(row, trace.index(thread)), trace.known[reduction])
-            barrier()
+            sync()
             branches = min(active, 8)
             active //= branches
             with trace.when(terms.at_least(active - 1, lane)):
@@ -115,4 +118,4 @@ class GpuLoops:
                     for branch in range(1, branches):
                         other = element(row, trace.index(thread + branch * active * apart))
                         _accumulate(reduction, trace.known[reduction], hold(other))
-        barrier()  # the block may go on to more work, and write to the rows again
+        sync()  # the block may go on to more work, and write to the rows again

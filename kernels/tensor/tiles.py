@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from rlx_splat.kernels.block import sync
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.product import Product, as_product
 from rlx_splat.kernels.tensor.scalars import Expr, hold
 from rlx_splat.kernels.tensor.stage import Axis, Stage, Store, extents, spread
 from rlx_splat.kernels.tensor.terms import FLOAT, Term
-from rlx_splat.kernels.tensor.trace import Trace, assign, barrier, element, shared_array
+from rlx_splat.kernels.tensor.trace import Trace, assign, element
 from rlx_splat.symbolic import Dim, ceil_div, never_negative, product, unravel
 
 _EPILOGUE_FLOATS = 4608  # results pass through shared memory in rounds of about this many
@@ -87,15 +88,15 @@ class GpuTiles:
         )
         block, thread = Axis("block.0", product(counts)), Axis("thread.0", self.threads)
 
-        def work(trace: Trace) -> None:
+        def work(trace: Trace, shared: Value) -> None:
             batch, row, column = (
                 trace.named(f"tile.{n}", place, counts[n])
                 for n, place in enumerate(unravel(block.position, counts))
             )
             starts = row * self.left.length, column * self.right.length
-            _Block(self, trace, stage, found, spread(batch, found.batch), starts).run()
+            _Block(self, trace, stage, found, spread(batch, found.batch), starts).run(shared)
 
-        trace.blocks(block, thread, work)
+        trace.blocks(block, thread, [(self.shared_floats, FLOAT)], work)
 
 
 class _Block:
@@ -122,19 +123,18 @@ class _Block:
             trace.named("seat.0", row, tiles.left.threads),
             trace.named("seat.1", far * near + column, tiles.right.threads),
         )
-        self.shared = shared_array(tiles.shared_floats, FLOAT)
         self.sums = [
             [hold(Expr(0.0)) for _ in range(tiles.right.patch)] for _ in range(tiles.left.patch)
         ]
 
-    def run(self) -> None:
+    def run(self, shared: Value) -> None:
         """While one pair of tiles is multiplied, the next is on its way from memory."""
-        trace = self.trace
+        trace, self.shared = self.trace, shared
         step = Axis("step.0", ceil_div(self.stage.depth, self.tiles.depth))
         loaders = [*self._loaders(0), *self._loaders(1)]
         for put in [load(0) for load in loaders]:
             put(0)
-        barrier()
+        sync()
         with trace.loop(step):
             # Not a plain symbol, so that no index into shared memory is ever a constant.
             trace.known["half.0"] = hold(trace.known[step.name] & 1)
@@ -144,7 +144,7 @@ class _Block:
             self._multiply(half)
             for put in arriving:
                 put(1 - half)
-            barrier()
+            sync()
         self._finish()
 
     def _clamped(self, name: str, position: Dim, extent: Dim) -> Dim:
@@ -236,14 +236,14 @@ class _Block:
                         for item, total in enumerate(sums):
                             column = right.place(self.seats[1], item)
                             assign(self._result(self.slice, line, column), total)
-            barrier()
+            sync()
             with trace.loop(group):
                 stores: list[Store] = []
                 for n in range(together):
                     item = (group.position * together + n) * self.tiles.threads + self.thread
                     stores += self._stores(n, turn.position * rows, item, count)
                 trace.store(stores)
-            barrier()
+            sync()
 
     def _stores(self, n: int, first_row: Dim, item: Dim, count: int) -> list[Store]:
         """The stage's stores for one of a round's results."""

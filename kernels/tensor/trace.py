@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx_splat.kernels.block import shared as block_shared
 from rlx_splat.kernels.lanes import target
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor import scalars, terms
@@ -21,7 +22,6 @@ from rlx_splat.kernels.tensor.terms import TRUE, Term
 from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, symbol, terms_of
 
 MOST_ELEMENTS = 1 << 30
-APART = False
 _MASK = "mask.0"  # where this is known and zero, loads read the first element instead
 _CPU_GRAIN = 512  # Taichi gives a CPU thread at least this many iterations
 
@@ -44,14 +44,6 @@ def element(array: Value, index: Value) -> Value:
 
 def array_kind(dtype: np.dtype) -> Any:
     return ti.types.ndarray(STORED_AS[dtype], ndim=1)
-
-
-def shared_array(size: int, dtype: np.dtype) -> Value:
-    return ti.simt.block.SharedArray((size,), COMPUTED_AS[dtype])
-
-
-def barrier() -> None:
-    ti.simt.block.sync()
 
 
 class Trace:
@@ -111,30 +103,37 @@ class Trace:
         function = ti.real_func(function_of("tensor_stage", kinds, emit))
         function(*self._arrays.values(), *numbers.values())
 
-    def blocks(self, block: Axis, thread: Axis, work: Callable[["Trace"], None]) -> None:
-        """A GPU launch. A grid whose size depends on an argument would cost a second one."""
+    def blocks(
+        self,
+        block: Axis,
+        thread: Axis,
+        shared: Sequence[tuple[int, np.dtype]],
+        work: Callable[..., None],
+    ) -> None:
+        """A GPU launch of `work(trace, *shared_arrays)`.
+
+        A grid whose size depends on an argument would cost a second launch.
+        """
         assert isinstance(thread.extent, int)
         fixed = isinstance(block.extent, int)
         grid = block.extent if fixed else target.blocks
 
-        def each_thread(trace: Trace) -> None:
-            index = trace.known["index.0"]
+        def each_range_for(
+            trace: Trace, index: Value
+        ) -> None:  # `shared` tells loops apart by this name
+            arrays = [block_shared(size, COMPUTED_AS[dtype]) for size, dtype in shared]
             trace.known[thread.name] = hold(_unsigned(ti.raw_mod, index, thread.extent))
             first = trace.known[block.name] = hold(_unsigned(ti.raw_div, index, thread.extent))
             if fixed:
-                return work(trace)
+                return work(trace, *arrays)
             turns = ti.raw_div(trace.index(block.extent + grid - 1) - first, grid)
             with trace._range(turns) as turn:
                 trace.known[block.name] = hold(first + turn * grid)
-                work(trace)
+                work(trace, *arrays)
 
         ti.loop_config(block_dim=thread.extent)
         with self._range(grid * thread.extent) as index:
-            if APART and target.name == "cuda":
-                self._apart(each_thread, **{"index.0": index})
-            else:
-                self.known["index.0"] = index
-                each_thread(self)
+            each_range_for(self, index)
 
     def cores(
         self, axis: Axis, workers: int, vectorised: bool, work: Callable[["Trace"], None]

@@ -1,4 +1,4 @@
-"""Starting weights, and optimizers. An optimizer's state is parameters, so it stays on the device."""
+"""Starting weights, and optimizers. Their state is parameters, so it stays on the device."""
 
 import math
 from collections.abc import Sequence
