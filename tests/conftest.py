@@ -9,6 +9,8 @@ import pytest
 
 DEVICES = ("cpu", "vulkan", "cuda", "metal")
 ROOT = Path(__file__).parents[1]
+# Processes that tests start use this checkout too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session", params=DEVICES)
@@ -39,7 +41,7 @@ def python(tmp_path):
         return subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+            env=os.environ | environment,
             capture_output=True,
             text=True,
             timeout=timeout,

@@ -4,7 +4,6 @@ A page's Python blocks share one namespace. `<!-- not run -->` on the line befor
 """
 
 import json
-import os
 import re
 import shlex
 from pathlib import Path
@@ -87,6 +86,6 @@ def test_notebooks(path, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, as_version=4)
     client = nbclient.NotebookClient(notebook, timeout=600)
-    client.execute(cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    client.execute(cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)

@@ -1,7 +1,6 @@
 """The viewer, in headless Chromium against a server on loopback."""
 
 import io
-import os
 import shutil
 import signal
 import socket
@@ -18,7 +17,6 @@ import rlx_splat as rs
 from rlx_splat.channels import render_channel
 from rlx_splat.framing import Viewpoint
 from rlx_splat.viewer import Viewer
-from tests.conftest import ROOT
 from tests.samples import random_scene
 
 viser = pytest.importorskip("viser")
@@ -139,7 +137,6 @@ def test_the_command_listens_on_loopback_until_ctrl_c():
         port = taken.getsockname()[1]
         process = subprocess.Popen(
             [sys.executable, "-m", "rlx_splat", "view", "parity", "-d", "cpu", "--port", str(port)],
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
