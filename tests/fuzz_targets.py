@@ -160,7 +160,7 @@ def checkpoint(folder):
     write_checkpoint(path, {"seed": 0}, None)
     empty = path.read_bytes()[:-4]
     counts = dict.fromkeys(["step", "steps", "views", "splats", "skipped", "seconds"], 0)
-    begun = empty.replace(b"null", json.dumps(counts | {"sh_count": 1}).encode()) + bytes(12)
+    begun = empty.replace(b"null", json.dumps(counts | {"sh_count": 1}).encode())
     return Target([empty, begun], _through(path, read_checkpoint, with_checksum))
 
 
