@@ -17,6 +17,9 @@ BRIGHTNESS = slice(4, 7)  # the render, by channel
 TOTAL_ROWS = 7
 TOTAL_PARTS = 64
 
+NEAREST = 4  # views, itself among them. A view's neighbours are the nearest of its nearest
+NEIGHBOURS = NEAREST**2
+
 SSIM_RADIUS = 5
 SSIM_SIGMA = 1.5
 SSIM_C1, SSIM_C2 = 0.01**2, 0.03**2

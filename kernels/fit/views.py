@@ -5,7 +5,7 @@ from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Value, ti
 from rlx_splat.kernels.vectors import all_finite, read_vector, write_vector
 from rlx_splat.meta import META_SIZE, PINHOLE
 
-_LARGEST_CHANGE = 0.5  # of a log gain, from one look at a photo
+_LARGEST_RATIO = 3.0  # of a photo's brightness to the render's
 
 
 @ti.func
@@ -33,20 +33,14 @@ def shrink_photo(
         small[index] = ti.select(unknown, layout.UNKNOWN_PIXEL, packed)
 
 
-@ti.func
-def _log_gain(exposures: Ref, view: int, views: int) -> Value:
-    """Relative to the mean of all views, which follows them in the last row."""
-    return read_vector(exposures, 3 * view, 3) - read_vector(exposures, 3 * views, 3)
-
-
 @ti.kernel
 def begin_step(
     cameras: Floats,
     exposures: Floats,
+    neighbours: Ints,
     view: int,
-    views: int,
     shrink: int,
-    exposure_share: float,
+    baked: float,
     red: float,
     green: float,
     blue: float,
@@ -56,12 +50,22 @@ def begin_step(
     meta: Floats,
     terms: Floats,
 ) -> Nothing:
-    """Fill the render's `meta` and the loss's `terms`."""
+    """Fill the render's `meta` and the loss's `terms`.
+
+    The gain makes up only for how the view's exposure differs from that of its neighbours. What
+    they share is left for the scene to show, as it is how things look from there.
+    """
     for k in range(META_SIZE):
         in_pixels = PINHOLE.start <= k < PINHOLE.stop
         meta[k] = cameras[view * META_SIZE + k] / ti.select(in_pixels, shrink, 1)
         if k == 0:
-            gain = ti.exp(exposure_share * _log_gain(exposures, view, views))
+            shared = ti.Vector([0.0] * 3)
+            for other in range(layout.NEIGHBOURS):
+                shared += read_vector(
+                    exposures, 3 * neighbours[view * layout.NEIGHBOURS + other], 3
+                )
+            own = read_vector(exposures, 3 * view, 3)
+            gain = ti.exp(own - baked * shared / layout.NEIGHBOURS)
             write_vector(terms, layout.BACKGROUND.start, ti.Vector([red, green, blue]))
             write_vector(terms, layout.GAIN.start, gain)
             write_vector(terms, layout.WEIGHTS.start, ti.Vector([l1, l2, ssim]))
@@ -77,15 +81,21 @@ def _total(totals: Ref, row: int) -> float:
 
 @ti.kernel
 def end_step(
-    totals: Floats, losses: Floats, step: int, exposures: Floats, view: int, views: int, rate: float
+    totals: Floats,
+    terms: Floats,
+    losses: Floats,
+    step: int,
+    exposures: Floats,
+    view: int,
+    rate: float,
 ) -> Nothing:
-    """Record the loss, and move the view's gain towards the one that matches its brightness."""
+    """Record the loss, and learn how much brighter the photo is than the scene, as a logarithm."""
     for channel in range(3):
         if channel == 0:
             losses[step] = _total(totals, layout.LOSS)
         brightness = _total(totals, layout.BRIGHTNESS.start + channel)
         shortfall = _total(totals, layout.SHORTFALL.start + channel)
         if all_finite(ti.Vector([brightness, shortfall])) & (brightness > 1):
-            change = rate * ti.math.clamp(shortfall / brightness, -_LARGEST_CHANGE, _LARGEST_CHANGE)
-            exposures[3 * view + channel] += change
-            exposures[3 * views + channel] += change / views
+            ratio = terms[layout.GAIN.start + channel] * (1 + shortfall / brightness)
+            seen = ti.log(ti.math.clamp(ratio, 1 / _LARGEST_RATIO, _LARGEST_RATIO))
+            exposures[3 * view + channel] += rate * (seen - exposures[3 * view + channel])

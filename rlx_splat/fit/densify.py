@@ -15,7 +15,7 @@ from rlx_splat.scene import SH_COUNTS, scene_shapes
 
 _MOST_CAMERAS = 512  # distances are measured to this many, evenly spread
 _FRUSTUM_MARGIN = 1.2
-_SHORTEST_INTERVAL = 30
+SHORTEST_INTERVAL = 30
 
 
 class Densifier(Protocol):
@@ -51,7 +51,7 @@ class SplitAndPrune:
         clearances: np.ndarray,
     ) -> None:
         self.recipe = recipe
-        self.interval = max(_SHORTEST_INTERVAL, recipe.steps // recipe.refinements)
+        self.interval = max(SHORTEST_INTERVAL, recipe.steps // recipe.refinements)
         stride = -(-len(views) // _MOST_CAMERAS)
         pairs = zip(views[::stride], recipe.clearance * clearances[::stride], strict=True)
         self._frusta = device.upload(np.array([_frustum(v, origin, c) for v, c in pairs]))

@@ -19,36 +19,36 @@ class Recipe:
     stereo_points: int = 60_000
     first_opacity: float = 0.3
 
-    half_size_until: float = 0.3
-    quarter_size_until: float = 0.08
+    half_size_until: float = 0.5
+    quarter_size_until: float = 0.15
     sh_from: float = 0.15
     sh_interval: float = 0.1
 
     l1: float = 0.7
     l2: tuple[float, float] = (6.0, 12.0)
     ssim: float = 0.3
-    random_background: bool = False  # photos with alpha always get one
+    random_background: bool = True  # photos with alpha always get one
     exposure_rate: float = 0.3
-    exposure_until: float = 2.0
+    bake_from: float = -1.0
 
     haste: float = 1.0  # multiplies every rate, so that a short fit gets as far
-    position_rate: tuple[float, float] = (3e-4, 3e-6)  # times the splat's distance
+    position_rate: tuple[float, float] = (3e-4, 2e-5)  # times the splat's distance
     scale_rate: tuple[float, float] = (0.01, 0.005)
     rotation_rate: tuple[float, float] = (0.005, 0.001)
     opacity_rate: tuple[float, float] = (0.04, 0.012)
     color_rate: tuple[float, float] = (0.003, 0.0006)
-    sh_rate: tuple[float, float] = (0.002, 0.0008)
+    sh_rate: tuple[float, float] = (0.006, 0.0024)
     sh_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.995)
     ease_from: float = 0.75
     ease_to: float = 0.15
 
-    opacity_penalty: float = 0.003
+    opacity_penalty: float = 0.015
     scale_penalty: float = 0.0
     smallest_pixels: float = 0.05
-    dropout: float = 0.0
+    dropout: float = 0.15
     dropout_until: float = 0.9
-    clearance: float = 0.0
+    clearance: float = 0.5
 
     refinements: int = 50
     grow_from: float = 0.03
@@ -57,7 +57,7 @@ class Recipe:
     least_pull: float = 5e-4
     faintest: float = 0.02
     split: tuple[float, float, float, float] = (0.9, 0.6, 0.9, 0.7)
-    fade: float = 1.0
+    fade: float = 0.85
     resets: tuple[float, ...] = ()
     reset_to: float = 0.05
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from rlx_splat.capture import View
 from rlx_splat.fit.densify import Densifier, SplitAndPrune
@@ -22,6 +23,17 @@ from rlx_splat.scene import SH_COUNTS
 _SMALLEST_SIDE = 96  # photos are not shrunk below this
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
 _BLACK = 0.0, 0.0, 0.0
+
+
+def _neighbours(views: Sequence[View]) -> np.ndarray:
+    """For each view, those most like it in place and direction; the nearer, the more often."""
+    centres = np.array([view.camera.position for view in views])
+    centres -= centres.mean(axis=0)
+    centres /= np.linalg.norm(centres, axis=1).mean() or 1
+    poses = np.c_[centres, [view.camera.viewmat[2, :3] for view in views]]
+    ranks = np.arange(layout.NEAREST) % len(views) + 1
+    nearest = KDTree(poses).query(poses, ranks.tolist())[1]
+    return nearest[nearest].astype(np.int32)
 
 
 class Trainer:
@@ -44,6 +56,7 @@ class Trainer:
         self.densify: Densifier = SplitAndPrune(device, recipe, views, origin, state.clearances)
         self._clearances = state.clearances
         self._exposures = device.upload(state.exposures)
+        self._neighbours = device.upload(_neighbours(views))
         self._skipped = device.upload(np.array([state.skipped], np.int32))
         cameras = [
             render_meta(view.camera.relative_to(origin), RenderParams(view.width, view.height))
@@ -65,7 +78,7 @@ class Trainer:
 
     def advance(self, device: Device) -> None:
         """Take one step. If it fails, the state is still that of before."""
-        recipe, views = self.recipe, len(self.views)
+        recipe = self.recipe
         time = self.step / recipe.steps
         index, background = self._next_view()
         view = self.views[index]
@@ -78,10 +91,10 @@ class Trainer:
         height, width = photo.shape
         splats = self.densify(device, self.splats, self.step)
 
-        share = min(1.0, max(0.0, (recipe.exposure_until - time) / 0.15))
+        share = min(1.0, max(0.0, (time - recipe.bake_from) / 0.1))
         device.launch(
             begin_step,
-            *(self._cameras, self._exposures, index, views, shrink, share),
+            *(self._cameras, self._exposures, self._neighbours, index, shrink, share),
             *(background if has_alpha or recipe.random_background else _BLACK),
             *(recipe.l1, between(recipe.l2, time), recipe.ssim, self._meta, self._terms),
         )
@@ -94,9 +107,10 @@ class Trainer:
             *(*splats.arrays(), *gradients, splats.notes, self._skipped, len(splats), sh_count),
             *self._schedule(time, math.sqrt(width * height) / 2),
         )
-        exposure_rate = recipe.exposure_rate * (share == 1)
         device.launch(
-            end_step, totals, self.losses, self.step, self._exposures, index, views, exposure_rate
+            end_step,
+            *(totals, self._terms, self.losses, self.step),
+            *(self._exposures, index, recipe.exposure_rate),
         )
         self.splats = splats
         self.step += 1

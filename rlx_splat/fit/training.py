@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 
+from rlx_splat.camera import Camera
 from rlx_splat.capture import Capture, View
 from rlx_splat.errors import RlxError
+from rlx_splat.fit.densify import SHORTEST_INTERVAL
 from rlx_splat.fit.photos import DevicePhotos
 from rlx_splat.fit.progress import FitProgress, OnProgress
 from rlx_splat.fit.recipe import Recipe
@@ -16,6 +19,7 @@ from rlx_splat.fit.start import clearances, first_splats
 from rlx_splat.fit.state import FitState
 from rlx_splat.fit.trainer import Trainer
 from rlx_splat.io.capture.cache import PhotoCache
+from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.rendering import DeviceScene
 
@@ -42,10 +46,12 @@ def train(
 ) -> FitState:
     """Take `state`, or a new one, to the last step. After any failure, `save` gets the latest."""
     with PhotoCache(views, min(host_memory() // 8, _LARGEST_PHOTO_CACHE)) as cache:
-        report(FitProgress("reading photos"))
+        report(FitProgress("loading kernels (a first run compiles them)"))
         cache.prefetch(range(len(views)))
-        with use_device(device_name):
+        with use_device(device_name) as device:
+            _load_kernels(device)
             memory = device_memory(device_name)
+        report(FitProgress("reading photos"))
         cache.wait()
         recipe, origin = settings.recipe(views, memory), scene_origin(views)
 
@@ -59,7 +65,6 @@ def train(
             )
         elif settings.max_splats:
             state.splats = state.splats.most_opaque(settings.max_splats)
-        report(FitProgress("loading kernels"))
         with use_device(device_name) as device:
             photos = DevicePhotos(cache, memory // 4)
             trainer = Trainer(device, views, photos, origin, recipe, settings.seed, state)
@@ -84,6 +89,21 @@ def train(
         return now()
 
 
+@lru_cache(maxsize=1)
+def _load_kernels(device: Device) -> None:
+    """Take a speck of a fit through all its phases, so that a real one never waits for a kernel."""
+    view = View.from_image(np.ones((8, 8)), Camera.look_at((0, 0, 0), (0, 0, 1), (0, 1, 0), 40))
+    recipe = Recipe(steps=100, splats=4, stereo_points=0)
+    with PhotoCache([view], 0) as cache:
+        photos, origin = DevicePhotos(cache, 0), np.zeros(3)
+        state = _first_state(Capture([view]), [view], cache, origin, recipe, 0)
+        trainer = Trainer(device, [view], photos, origin, recipe, 0, state)
+        photos.get(device, 0, shrink=2)
+        trainer.advance(device)
+        trainer.step = SHORTEST_INTERVAL
+        trainer.advance(device)
+
+
 def _first_state(
     capture: Capture,
     views: list[View],
@@ -97,7 +117,7 @@ def _first_state(
     return FitState(
         step=0,
         splats=splats,
-        exposures=np.zeros((len(views) + 1, 3), np.float32),
+        exposures=np.zeros((len(views), 3), np.float32),
         clearances=clearances(views, splats.positions + origin).astype(np.float32),
         losses=np.zeros(recipe.steps, np.float32),
     )
