@@ -99,10 +99,14 @@ def exclusive_sum(value: int, lane: int, block: Static, scratch: Ref) -> Value:
 
 
 @ti.func
-def add_up(values: Ref, lane: int, block: Static, scratch: Ref, exchange: Ref) -> float:
-    """Lane k gets the block's sum of `values[k]`. `scratch` holds `values.n` floats a team."""
+def add_up(values: Ref, lane: int, block: Static, scratch: Ref) -> float:
+    """Lane k gets the block's sum of `values[k]`.
+
+    `scratch` holds `values.n` floats a team, and `lanes.exchange_size` at least.
+    """
     team = ti.static(lanes.target.team)
-    sums = lanes.team_sums(values, lane, exchange)
+    sync()
+    sums = lanes.team_sums(values, lane, scratch)
     sync()
     for r in ti.static(range(sums.n)):
         element = r * team + lane % team

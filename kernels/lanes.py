@@ -10,6 +10,7 @@ from rlx_splat.kernels.language import Ints, Nothing, Ref, Static, Value, compil
 if TYPE_CHECKING:
     from rlx_splat.kernels.device import Device
 
+WARP = 32  # threads in a block that may call `ballot`
 _WHOLE_WARP = 0xFFFFFFFF
 _WIDEST_TEAM = 8
 LEAST_EXPONENT = -60.0  # below this `exp` may give zero, which keeps products from denormals
@@ -26,6 +27,7 @@ class Target:
     # Blocks in every launch, each striding over the work. On CUDA a grid that depends on an
     # argument costs a second launch.
     blocks: int = 1
+    warps: int = 1  # the same, for blocks of `WARP` threads
     # Mesa's lavapipe. It silently ends a thread's loops once they have turned 65,535 times in all.
     # It also takes every fence for a barrier of the whole block, and Taichi puts one before each
     # integer atomic: so those may stand only in loops that the whole block turns alike.
@@ -54,6 +56,7 @@ def describe_target(device: "Device") -> int:
     target.name = device.name
     target.team = min(width, _WIDEST_TEAM)
     target.blocks = 256 if device.software else 3072
+    target.warps = 1024 if device.software else 8192
     target.software = device.software
     return width
 
@@ -67,6 +70,32 @@ def any_lane(condition: Ref) -> Value:
     else:
         found = ti.simt.subgroup.reduce_or(found)
     return found != 0
+
+
+@ti.func
+def warp_is_whole() -> Value:
+    """Whether a block of `WARP` threads is one subgroup. Some drivers decide for each kernel."""
+    lanes = WARP
+    if ti.static(target.name != "cuda"):
+        lanes = ti.simt.subgroup.reduce_add(1)
+    return lanes == WARP
+
+
+@ti.func
+def ballot(condition: Ref, lane: int, whole: Ref, votes: Ref) -> int:
+    """A bit for each thread of a block of `WARP`, all of which must call this."""
+    bits = ti.select(condition, 1, 0)
+    if ti.static(target.name == "cuda"):
+        bits = ti.bit_cast(ti.simt.warp.ballot(bits), ti.i32)
+    else:
+        bits = ti.simt.subgroup.reduce_or(bits << lane)
+        if not whole:
+            votes[lane] = bits
+            ti.simt.block.sync()
+            for other in ti.static(range(0, WARP, target.team)):
+                bits |= votes[lane ^ other]
+            ti.simt.block.sync()
+    return bits
 
 
 @ti.func

@@ -33,7 +33,7 @@ def _bucket(key: ti.i64, base: ti.i64, scale: float) -> int:
 def _sort_shared(
     keys: Ref,
     count: int,
-    low_limit: int,
+    low_limit: float,
     out: Ref,
     start: int,
     lane: int,
@@ -129,7 +129,14 @@ def _gather(
 
 @ti.func
 def sort_part(
-    source: Ref, out: Ref, start: int, count: int, low_limit: int, part: int, parts: int, lane: int
+    source: Ref,
+    out: Ref,
+    start: int,
+    count: int,
+    low_limit: float,
+    part: int,
+    parts: int,
+    lane: int,
 ) -> None:
     """Do one of `parts` shares of sorting `count` keys from `start`.
 

@@ -21,6 +21,16 @@ def read_vector(memory: Ref, start: int, size: Static) -> Value:
 
 
 @ti.func
+def read_pairs(memory: Ref, start: int, size: Static) -> Value:
+    """`size` floats from 64-bit words. Scattered loads cost the same at either width."""
+    words = read_vector(memory, start, (size + 1) // 2)
+    halves = ti.Vector(
+        [ti.cast(words[k // 2] >> k % 2 * 32, ti.i32) for k in ti.static(range(size))]
+    )
+    return ti.bit_cast(halves, ti.f32)
+
+
+@ti.func
 def write_vector(memory: Ref, start: int, values: Ref) -> None:
     for k in ti.static(range(values.n)):
         memory[start + k] = values[k]

@@ -80,13 +80,12 @@ def unpack_box(box: int, settings: Ref) -> Value:
 
 
 @ti.func
-def rows_reached(splat: Ref, radius: float, corner: Ref, width: Static) -> Value:
-    """The first and last row of a bin that the splat reaches, in `width` columns from `corner`.
+def _span(whiten: Ref, radius: float, offset: Ref, width: Static, height: Static) -> Value:
+    """The first and last row of a rectangle of pixels that an ellipse reaches.
 
-    The last is less than the first if there are none.
+    `offset` leads from its centre to the rectangle. The last is less than the first if none.
     """
-    a, b, c = splat.whiten
-    offset = corner - splat.centre
+    a, b, c = whiten
     left = ti.max(a * (offset.x + 0.5), -radius)
     right = ti.min(a * (offset.x + (width - 0.5)), radius)
     # Along the outline, c dy = +-sqrt(radius^2 - u^2) - slope u, with its extremes at -+peak.
@@ -95,8 +94,33 @@ def rows_reached(splat: Ref, radius: float, corner: Ref, width: Static) -> Value
     u = ti.min(ti.max(ti.Vector([peak, -peak]), left), right)
     arc = ti.sqrt(ti.max(radius * radius - u * u, 0.0))
     y = (ti.Vector([-arc.x, arc.y]) - slope * u) * (1 / c) - offset.y
-    first, last = _pixels_between(y.x, y.y, BIN_HEIGHT)
+    first, last = _pixels_between(y.x, y.y, height)
     return first, ti.select(left <= right, last, -1)
+
+
+@ti.func
+def _tile_bits(first: int, last: int, size: Static) -> int:
+    """A bit for each tile that holds a pixel of the span."""
+    tiles = (2 << quotient(ti.max(last, 0), size)) - (1 << quotient(first, size))
+    return ti.select(first <= last, tiles, 0)
+
+
+@ti.func
+def rows_in_bin(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> Value:
+    """The first and last row of pixels that the splat reaches in the bin at `corner`."""
+    radius = reach(splat, settings, ray)
+    return _span(splat.whiten, radius, corner - splat.centre, BIN_WIDTH, BIN_HEIGHT)
+
+
+@ti.func
+def tiles_in_row(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> int:
+    """A bit for each tile that the splat reaches, in the row of tiles from `corner`."""
+    a, b, c = splat.whiten
+    shrink = ti.rsqrt(a * a + b * b)
+    swapped = ti.Vector([a * c, b * c, a * a + b * b]) * shrink  # whitens (y, x)
+    offset = (corner - splat.centre).yx
+    first, last = _span(swapped, reach(splat, settings, ray), offset, TILE_HEIGHT, BIN_WIDTH)
+    return _tile_bits(first, last, TILE_WIDTH)
 
 
 @ti.func
@@ -106,7 +130,6 @@ def tile_mask(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> int:
     mask = 0
     for strip in ti.static(range(STRIPS)):
         start = corner + ti.Vector([strip * TILE_WIDTH, 0])
-        first, last = rows_reached(splat, radius, start, TILE_WIDTH)
-        tiles = (2 << quotient(ti.max(last, 0), TILE_HEIGHT)) - (1 << quotient(first, TILE_HEIGHT))
-        mask |= ti.select(first <= last, tiles, 0) << strip * TILES_PER_STRIP
+        first, last = _span(splat.whiten, radius, start - splat.centre, TILE_WIDTH, BIN_HEIGHT)
+        mask |= _tile_bits(first, last, TILE_HEIGHT) << strip * TILES_PER_STRIP
     return mask

@@ -7,7 +7,17 @@ state has a row for each number and a column for each lane, so the loop across i
 import itertools
 from typing import Any
 
-from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, Value, compile_time, ti
+from rlx_splat.kernels.language import (
+    Floats,
+    Ints,
+    Longs,
+    Nothing,
+    Ref,
+    Static,
+    Value,
+    compile_time,
+    ti,
+)
 from rlx_splat.kernels.splat import blending, coverage, view
 from rlx_splat.kernels.splat.layout import (
     END,
@@ -17,9 +27,9 @@ from rlx_splat.kernels.splat.layout import (
     TILE_WIDTH,
     TILES_PER_STRIP,
     bin_field,
+    listed_splat,
     moment_count,
     read_record,
-    record_size,
 )
 from rlx_splat.kernels.vectors import read_vector, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
@@ -80,7 +90,7 @@ def _mark_tiles(
 ) -> None:
     """Two words for each list entry: the tiles that its splat reaches, and its column decay."""
     for entry in range(first, end):
-        splat = read_record(records, lists[entry] * record_size(ray), ray)
+        splat = read_record(records, listed_splat(lists[entry]), ray)
         marks[2 * entry] = coverage.tile_mask(splat, corner, settings, ray)
         marks[2 * entry + 1] = ti.bit_cast(blending.column_decay(splat), ti.i32)
 
@@ -115,7 +125,7 @@ def _next_batch(
 
 @ti.kernel
 def blend(
-    records: Floats,
+    records: Longs,
     bins: Ints,
     lists: Ints,
     meta: Floats,
@@ -143,9 +153,7 @@ def blend(
                 hits = _hits(marks, first, end, tile)
                 while hits != 0:
                     entry = first + _take_lowest(hits)
-                    splat = read_record(
-                        records, lists[entry] * record_size(variant.ray), variant.ray
-                    )
+                    splat = read_record(records, listed_splat(lists[entry]), variant.ray)
                     decay = ti.bit_cast(marks[2 * entry + 1], ti.f32)
                     for x in range(TILE_WIDTH):
                         _load(column, state, x)
@@ -166,7 +174,7 @@ def blend(
 
 @ti.kernel
 def blend_backward(
-    records: Floats,
+    records: Longs,
     bins: Ints,
     lists: Ints,
     count: int,
@@ -216,9 +224,7 @@ def blend_backward(
                 hits = _hits(marks, first, end, tile)
                 while hits != 0:
                     entry = first + _take_lowest(hits)
-                    splat = read_record(
-                        records, lists[entry] * record_size(variant.ray), variant.ray
-                    )
+                    splat = read_record(records, listed_splat(lists[entry]), variant.ray)
                     decay = ti.bit_cast(marks[2 * entry + 1], ti.f32)
                     sums = ti.Vector([0.0] * size)
                     for x in range(TILE_WIDTH):
@@ -234,6 +240,8 @@ def blend_backward(
         for entry in range(start, end):
             for k in range(size):
                 if shares[entry * size + k] != 0:
-                    ti.atomic_add(moments[lists[entry] * size + k], shares[entry * size + k])
+                    ti.atomic_add(
+                        moments[listed_splat(lists[entry]) * size + k], shares[entry * size + k]
+                    )
         for k in ti.static(range(3)):
             ti.atomic_add(d_meta[BACKGROUND.start + k], d_background[k])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Static, ti
+from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Static, Words, ti
 from rlx_splat.kernels.splat import coverage, listing, projection, projection_backward, view
 from rlx_splat.kernels.splat.layout import (
     BIN_ROW,
@@ -26,7 +26,7 @@ def project(
     rotations: Floats,
     opacities: Floats,
     colors: Floats,
-    sh_coeffs: Floats,
+    sh_coeffs: Words,
     count: int,
     meta: Floats,
     packed: Floats,
@@ -67,7 +67,7 @@ def project(
 
 @ti.kernel
 def emit(
-    records: Floats,
+    records: Longs,
     boxes: Ints,
     count: int,
     packed: Floats,
@@ -102,13 +102,13 @@ def project_backward(
     scales: Floats,
     rotations: Floats,
     opacities: Floats,
-    sh_coeffs: Floats,
+    colors: Floats,
+    sh_coeffs: Words,
     count: int,
     meta: Floats,
     packed: Floats,
     shading: Static,
     variant: Static,
-    records: Floats,
     moments: Floats,
     d_positions: Floats,
     d_scales: Floats,
@@ -135,7 +135,7 @@ def project_backward(
                     d_camera,
                     splat,
                     sums,
-                    records,
+                    colors,
                     sh_coeffs,
                     index,
                     camera,

@@ -5,6 +5,7 @@ from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static
 from rlx_splat.kernels.splat import coverage, listing, view
 from rlx_splat.kernels.splat.layout import (
     END,
+    ENTRY_STEP,
     EXTRA_PARTS,
     LONGEST,
     LOOPS_CUT,
@@ -88,6 +89,7 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
     ti.loop_config(block_dim=sort.BLOCK)
     for thread in range(lanes.target.blocks * sort.BLOCK):
         bin_count, extra = view.read_settings(packed).bin_count, bins[EXTRA_PARTS]
+        low_limit = ti.cast(count, ti.f32) * ENTRY_STEP
         job = thread // sort.BLOCK
         jobs = ti.select(lists_fit(bins, capacity), extra + bin_count, 0)
         while job < jobs:
@@ -104,7 +106,7 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
                 lists,
                 start,
                 length,
-                count,
+                low_limit,
                 part,
                 parts,
                 block.afresh(thread % sort.BLOCK, index),
@@ -115,7 +117,7 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
 
 @ti.kernel
 def order(
-    records: Floats,
+    records: Longs,
     boxes: Ints,
     count: int,
     packed: Floats,

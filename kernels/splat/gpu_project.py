@@ -1,7 +1,7 @@
 """The GPU's schedule for projection and its backward: a thread a splat."""
 
 from rlx_splat.kernels import block, lanes
-from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, ti
+from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, Words, ti
 from rlx_splat.kernels.splat import listing, projection, projection_backward, view
 from rlx_splat.kernels.splat.gpu_order import check_loops
 from rlx_splat.kernels.splat.gpu_plan import clear_bins, plan_lists
@@ -20,7 +20,7 @@ def project(
     rotations: Floats,
     opacities: Floats,
     colors: Floats,
-    sh_coeffs: Floats,
+    sh_coeffs: Words,
     count: int,
     meta: Floats,
     packed: Floats,
@@ -89,13 +89,13 @@ def project_backward(
     scales: Floats,
     rotations: Floats,
     opacities: Floats,
-    sh_coeffs: Floats,
+    colors: Floats,
+    sh_coeffs: Words,
     count: int,
     meta: Floats,
     packed: Floats,
     shading: Static,
     variant: Static,
-    records: Floats,
     moments: Floats,
     d_positions: Floats,
     d_scales: Floats,
@@ -109,7 +109,6 @@ def project_backward(
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.blocks * BLOCK):
         staged = block.shared(_OFFSETS[6] + BLOCK * max(shading.stored | 1, 2), ti.f32)
-        exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
         lane = thread % BLOCK
         first = thread - lane
         d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
@@ -128,7 +127,7 @@ def project_backward(
                         d_camera,
                         splat,
                         sums,
-                        records,
+                        colors,
                         sh_coeffs,
                         index,
                         camera,
@@ -159,6 +158,6 @@ def project_backward(
             block.sync()
             first += lanes.target.blocks * BLOCK
         if thread - lane < count:
-            total = block.add_up(d_camera, lane, BLOCK, staged, exchange)
+            total = block.add_up(d_camera, lane, BLOCK, staged)
             if lane < view.CAMERA_GRADIENTS:
                 ti.atomic_add(d_meta[view.camera_gradient_slot(lane)], total)

@@ -8,10 +8,10 @@ tile. Large bins keep the sort short, and small tiles waste few pixels.
 from typing import NamedTuple
 
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
-from rlx_splat.kernels.vectors import read_vector, write_vector
+from rlx_splat.kernels.vectors import read_pairs, write_vector
 
 TILE_WIDTH = 8
-TILE_HEIGHT = 8
+TILE_HEIGHT = 4
 BIN_WIDTH = 32
 BIN_HEIGHT = 32
 STRIPS = BIN_WIDTH // TILE_WIDTH  # columns of tiles in a bin
@@ -53,14 +53,46 @@ def lists_fit(bins: Ref, capacity: int) -> Value:
     return (bins[ENTRIES_HIGH] == 0) & (bins[ENTRIES_LOW] <= capacity)
 
 
-@compile_time
-def record_size(ray: bool) -> int:
-    """The floats that describe a projected splat."""
-    return 13 if ray else 10
+# An entry of a list: the splat's index, then the first and the last row of tiles that it reaches.
+_ROW_BITS = TILES_PER_STRIP.bit_length() - 1
+ENTRY_STEP = 1 << 2 * _ROW_BITS
+MOST_SPLATS = 2**32 // ENTRY_STEP
+NO_ROWS = 1 << _ROW_BITS
 
 
 @ti.func
-def read_record(records: Ref, start: int, ray: Static) -> Value:
+def list_entry(index: int, first_row: int, last_row: int) -> ti.i64:
+    return ti.cast(index, ti.i64) * ENTRY_STEP | (first_row << _ROW_BITS | last_row)
+
+
+@ti.func
+def listed_splat(entry: int) -> int:
+    return entry >> 2 * _ROW_BITS & MOST_SPLATS - 1
+
+
+@ti.func
+def reaches_row(entry: int, row: int) -> Value:
+    return (entry & ENTRY_STEP - 1 < row + 1 << _ROW_BITS) & (entry & TILES_PER_STRIP - 1 >= row)
+
+
+@compile_time
+def record_size(ray: bool) -> int:
+    """The floats that describe a projected splat, in whole pairs."""
+    return 14 if ray else 10
+
+
+@ti.func
+def load_record(records: Ref, index: int, ray: Static) -> Value:
+    return read_pairs(records, index * (record_size(ray) // 2), record_size(ray))
+
+
+@ti.func
+def read_record(records: Ref, index: int, ray: Static) -> Value:
+    return as_record(load_record(records, index, ray), ray)
+
+
+@ti.func
+def as_record(values: Ref, ray: Static) -> Value:
     """A projected splat.
 
     A pixel's offset (dx, dy) from `centre` is whitened to u = a dx and v = b dx + c dy, where
@@ -69,12 +101,12 @@ def read_record(records: Ref, start: int, ray: Static) -> Value:
     """
     tilt = ti.Vector([0.0, 0.0, 0.0])
     if ti.static(ray):
-        tilt = read_vector(records, start + 10, 3)
+        tilt = values[10:13]
     return ti.Struct(
-        centre=read_vector(records, start, 2),
-        whiten=read_vector(records, start + 2, 3),
-        log_opacity=records[start + 5],
-        features=read_vector(records, start + 6, 4),  # red, green, blue and camera z
+        centre=values[0:2],
+        whiten=values[2:5],
+        log_opacity=values[5],
+        features=values[6:10],  # red, green, blue and camera z
         tilt=tilt,
     )
 

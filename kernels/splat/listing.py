@@ -9,12 +9,12 @@ from rlx_splat.kernels.splat.layout import (
     ENTRIES_HIGH,
     ENTRIES_LOW,
     STEP,
+    TILE_HEIGHT,
     bin_field,
+    list_entry,
     read_record,
-    record_size,
 )
-
-_SMALL_BOX = 4  # bins; a splat misses too few of these to repay reading its record
+from rlx_splat.kernels.vectors import quotient
 
 
 @ti.func
@@ -57,18 +57,13 @@ def emit(
 ) -> None:
     """Append a splat to one bin of its box, if it reaches that bin.
 
-    Room was counted for the whole box, so no rounding here can overfill a list. An entry is the
-    key above the index: sorted, it is in depth order with ties in index order.
+    Room was counted for the whole box, so no rounding here can overfill a list. With the key
+    above them, entries sort into depth order with ties in index order.
     """
     x, y = area.x + column, area.y + row
-    reached = True
-    if area.columns * area.rows > _SMALL_BOX:
-        splat = read_record(records, index * record_size(ray), ray)
-        corner = ti.Vector([x * BIN_WIDTH, y * BIN_HEIGHT])
-        top, bottom = coverage.rows_reached(
-            splat, coverage.reach(splat, settings, ray), corner, BIN_WIDTH
-        )
-        reached = top <= bottom
-    if reached:
+    corner = ti.Vector([x * BIN_WIDTH, y * BIN_HEIGHT])
+    top, bottom = coverage.rows_in_bin(read_record(records, index, ray), corner, settings, ray)
+    if top <= bottom:
         place = ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)
-        entries[place] = ti.cast(key, ti.i64) << 32 | index
+        entry = list_entry(index, quotient(top, TILE_HEIGHT), quotient(bottom, TILE_HEIGHT))
+        entries[place] = ti.cast(key, ti.i64) << 32 | entry

@@ -5,11 +5,10 @@ from typing import NamedTuple
 from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import coverage, harmonics
 from rlx_splat.kernels.splat.view import LEAST_BLUR
-from rlx_splat.kernels.vectors import all_finite, join, read_vector
+from rlx_splat.kernels.vectors import all_finite, join, read_pairs, read_vector
 
 _JACOBIAN_MARGIN = 0.15
 _TINY_BITS = 70 << 23  # 2 ** -57, whose square is still a normal float
-CLAMPED = -(2**31)  # the bits of negative zero
 _LARGEST_LOG_SCALE = 25.0  # variances overflow beyond this; such a splat covers everything evenly
 
 
@@ -21,6 +20,11 @@ class Shading(NamedTuple):
     used: int
     base: bool  # whether there is an array of base colours; if not, they are grey
     linear: bool  # whether `scales` holds standard deviations, and not their logs
+
+    @property
+    def paired(self) -> bool:
+        """Whether the SH array is passed as 64-bit words."""
+        return self.stored in (4, 16)
 
 
 @ti.func
@@ -130,35 +134,31 @@ def view_direction(position: Ref, camera: Ref) -> Value:
 
 
 @ti.func
-def read_harmonics(sh_coeffs: Ref, index: int, shading: Static) -> Value:
-    return read_vector(sh_coeffs, index * (3 * shading.stored), 3 * shading.used)
-
-
-@ti.func
-def _shade(
+def shade(
     position: Ref, camera: Ref, colors: Ref, sh_coeffs: Ref, index: int, shading: Static
 ) -> Value:
-    """The colour, before it is clamped."""
+    """The colour before it is clamped, and the SH coefficients that went into it."""
     colour = ti.Vector([0.5, 0.5, 0.5])
+    coefficients = ti.Vector([0.0] * ti.static(max(3 * shading.used, 1)))
     if ti.static(shading.base):
         colour = read_vector(colors, 3 * index, 3)
+    if ti.static(shading.paired):
+        coefficients = read_pairs(sh_coeffs, index * (3 * shading.stored // 2), coefficients.n)
+    elif ti.static(shading.stored):
+        coefficients = read_vector(sh_coeffs, index * (3 * shading.stored), coefficients.n)
     if ti.static(shading.stored):
-        coefficients = read_harmonics(sh_coeffs, index, shading)
         direction, _ = view_direction(position, camera)
         basis = harmonics.basis(direction, shading.used)
-        for k in ti.static(range(3 * shading.used)):
+        for k in ti.static(range(coefficients.n)):
             colour[k % 3] += basis[k // 3] * coefficients[k]
-    return colour
+    return colour, coefficients
 
 
 @ti.func
 def project(
     splat: Ref, colors: Ref, sh_coeffs: Ref, index: int, camera: Ref, settings: Ref, shading: Static
 ) -> Value:
-    """The splat's record, its box of bins (0 if it is not drawn), and the key that orders it.
-
-    A colour that was clamped is recorded as negative zero, for the backward to see.
-    """
+    """The splat's record, its box of bins (0 if it is not drawn), and its sort key."""
     point = camera.turn @ splat.position + camera.shift
     record = ti.Struct(
         centre=point.xy / point.z * camera.focal + camera.principal,
@@ -189,13 +189,11 @@ def project(
         if drawn & all_finite(join(record.centre, record.whiten, record.tilt)):
             box = coverage.bounding_box(record, settings, shading.ray)
     if box != 0:
-        colour = _shade(splat.position, camera, colors, sh_coeffs, index, shading)
+        colour, _ = shade(splat.position, camera, colors, sh_coeffs, index, shading)
         box = ti.select(all_finite(colour), box, 0)
-        for channel in ti.static(range(3)):
-            bits = ti.bit_cast(colour[channel], ti.i32)
-            if ti.static(shading.stored):
-                bits = ti.select(colour[channel] < 0, CLAMPED, bits & (2**31 - 1))
-            record.features[channel] = ti.bit_cast(bits, ti.f32)
+        record.features = join(
+            ti.max(colour, 0.0) if ti.static(shading.stored) else colour, point.z
+        )
     key = point.z
     if ti.static(shading.ray):
         key = point.norm_sqr()

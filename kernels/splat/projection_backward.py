@@ -2,7 +2,7 @@
 
 from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import harmonics, projection
-from rlx_splat.kernels.splat.layout import absolute_moments, moment_count, record_size
+from rlx_splat.kernels.splat.layout import absolute_moments, moment_count
 from rlx_splat.kernels.vectors import join, read_vector
 
 
@@ -79,13 +79,12 @@ def _shape_backward(splat: Ref, shape: Ref, d_axes: Ref) -> Value:
 
 @ti.func
 def _shading_backward(
-    position: Ref, d_colour: Ref, sh_coeffs: Ref, index: int, camera: Ref, shading: Static
+    position: Ref, d_colour: Ref, coefficients: Ref, camera: Ref, shading: Static
 ) -> Value:
     """The SH basis, and the gradient that the colour sends to the position."""
     direction, nearness = projection.view_direction(position, camera)
     d_position = ti.Vector([0.0, 0.0, 0.0])
     if ti.static(shading.used > 1):
-        coefficients = projection.read_harmonics(sh_coeffs, index, shading)
         d_basis = ti.Vector([0.0] * shading.used)
         for k in ti.static(range(3, 3 * shading.used)):
             d_basis[k // 3] += coefficients[k] * d_colour[k % 3]
@@ -124,7 +123,7 @@ def project_backward(
     d_camera: Ref,
     splat: Ref,
     moments: Ref,
-    records: Ref,
+    colors: Ref,
     sh_coeffs: Ref,
     index: int,
     camera: Ref,
@@ -136,11 +135,12 @@ def project_backward(
     gradient.colour = moments[6:9]
     d_offset = ti.Vector([0.0] * 3)
     if ti.static(shading.stored):
-        colour = read_vector(records, index * record_size(shading.ray) + 6, 3)
-        clamped = ti.bit_cast(colour, ti.i32) == projection.CLAMPED
-        gradient.colour = ti.select(clamped, 0.0, gradient.colour)
+        colour, coefficients = projection.shade(
+            splat.position, camera, colors, sh_coeffs, index, shading
+        )
+        gradient.colour = ti.select(colour < 0, 0.0, gradient.colour)
         basis, d_offset = _shading_backward(
-            splat.position, gradient.colour, sh_coeffs, index, camera, shading
+            splat.position, gradient.colour, coefficients, camera, shading
         )
         for k in ti.static(range(shading.used)):
             gradient.basis[k] = basis[k]

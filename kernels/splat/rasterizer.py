@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from rlx_splat.params import BackwardParams
 
 _BYTES_PER_ENTRY = 12
 _MOST_ENTRIES = 2**30 - 1
+_LONG = np.dtype(np.int64)
 _OWN_DIALECT = Dialect()
 
 
@@ -38,10 +40,12 @@ class _Setup:
     def __init__(
         self, params: BackwardParams, dialect: Dialect, count: int, stored: int, depth: bool
     ) -> None:
+        if count > layout.MOST_SPLATS:
+            raise RlxError(f"a scene may have {layout.MOST_SPLATS:,} splats, not {count:,}")
         render = params.render
         ray = render.footprint == "ray"
         band = 3 if params.sh_band is None else params.sh_band
-        self.count = count
+        self.params, self.dialect, self.count = params, dialect, count
         self.size = (render.height, render.width)
         self.budget = render.max_list_entries
         self.shading = Shading(
@@ -71,6 +75,16 @@ _setup = lru_cache(maxsize=256)(_Setup)
 
 
 @dataclass
+class _Lists:
+    """The projected splats, and their order in each bin."""
+
+    records: DeviceArray
+    bins: DeviceArray
+    lists: DeviceArray = field(init=False)
+    marks: DeviceArray = field(init=False)  # on the CPU only
+
+
+@dataclass
 class Frame:
     """A render, with what its backward needs."""
 
@@ -79,10 +93,15 @@ class Frame:
     arrays: Sequence[DeviceArray]
     meta: DeviceArray
     setup: _Setup
-    records: DeviceArray
-    bins: DeviceArray
-    lists: DeviceArray = field(init=False)
-    marks: DeviceArray = field(init=False)  # on the CPU only
+    drawn: _Lists | None  # the backward frees these, to make room for the gradients
+
+
+def _operands(arrays: Sequence[DeviceArray], setup: _Setup) -> tuple[Any, ...]:
+    """The scene, as projection takes it."""
+    sh = arrays[5]
+    if setup.shading.paired:
+        sh = DeviceArray(sh.block, (sh.size // 2,), _LONG)
+    return (*arrays[:5], sh, setup.count)
 
 
 def _entries_needed(header: np.ndarray, budget: int | None) -> int:
@@ -106,34 +125,34 @@ def _check_loops(device: Device, bins: DeviceArray) -> None:
         )
 
 
-def _draw(device: Device, frame: Frame, boxes: DeviceArray, capacity: int) -> None:
+def _draw(device: Device, frame: Frame, drawn: _Lists, boxes: DeviceArray, capacity: int) -> None:
     """Build the lists and blend them. A GPU does neither if they outgrow `capacity`."""
     setup = frame.setup
     entries = device.empty((capacity,), np.int64)
-    frame.lists = device.empty((capacity,), np.int32)
+    drawn.lists = device.empty((capacity,), np.int32)
     listing = (
-        frame.records,
+        drawn.records,
         boxes,
         setup.count,
         setup.packed,
         setup.variant.ray,
-        frame.bins,
+        drawn.bins,
         entries,
     )
     shared = (
-        *(frame.records, frame.bins, frame.lists, frame.meta, setup.packed),
+        *(drawn.records, drawn.bins, drawn.lists, frame.meta, setup.packed),
         *(setup.variant, frame.rgba, frame.depth or frame.rgba),
     )
     if device.is_gpu:
-        device.launch(gpu_order.order, *listing, frame.lists, capacity)
+        device.launch(gpu_order.order, *listing, drawn.lists, capacity)
         device.launch(gpu_blend.blend, *shared, capacity)
     else:
         device.launch(cpu_project.emit, *listing)
         cpu_project.sort_lists(
-            frame.bins.host_view(), setup.bin_count, entries.host_view(), frame.lists.host_view()
+            drawn.bins.host_view(), setup.bin_count, entries.host_view(), drawn.lists.host_view()
         )
-        frame.marks = entries  # their memory is free again
-        device.launch(cpu_blend.blend, *shared, frame.marks)
+        drawn.marks = entries  # their memory is free again
+        device.launch(cpu_blend.blend, *shared, drawn.marks)
 
 
 def rasterize(
@@ -153,24 +172,52 @@ def rasterize(
     bins = device.empty((rows + gpu_plan.MOST_EXTRA_PARTS,), np.int32)
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project,
-        *(*arrays, count, meta, setup.packed, setup.shading, records, boxes, bins),
+        *(*_operands(arrays, setup), meta, setup.packed, setup.shading, records, boxes, bins),
     )
     header = bins.head_later(2)
     rgba = device.empty((*setup.size, 4))
-    frame = Frame(
-        rgba, device.empty(setup.size) if depth else None, arrays, meta, setup, records, bins
-    )
+    drawn = _Lists(records, bins)
+    frame = Frame(rgba, device.empty(setup.size) if depth else None, arrays, meta, setup, drawn)
     # A GPU goes straight on with the room that earlier frames needed, so it never waits for the
     # host to learn the count. The rare frame that needs more is drawn again.
     guess = setup.expected_entries if device.is_gpu else 0
     if guess:
-        _draw(device, frame, boxes, guess)
+        _draw(device, frame, drawn, boxes, guess)
     needed = _entries_needed(header(), setup.budget)
     setup.expect(needed)
     if needed > guess or not guess:
-        _draw(device, frame, boxes, setup.expected_entries)
+        _draw(device, frame, drawn, boxes, setup.expected_entries)
     _check_loops(device, bins)
     return frame
+
+
+def _blend_backward(
+    device: Device,
+    frame: Frame,
+    variant: Variant,
+    d_rgba: DeviceArray,
+    d_depth: DeviceArray | None,
+    d_meta: DeviceArray,
+) -> DeviceArray:
+    """Each splat's moments. This uses the frame's lists up; a second call builds them again."""
+    setup, drawn = frame.setup, frame.drawn
+    if drawn is None:
+        again = setup.params, setup.variant.depth, setup.dialect
+        drawn = rasterize(device, frame.arrays, frame.meta, *again).drawn
+        assert drawn is not None
+    frame.drawn = None
+    moments = device.empty((setup.count, layout.moment_count(variant)))
+    shared = (
+        *(drawn.records, drawn.bins, drawn.lists, setup.count, setup.packed, variant),
+        *(frame.rgba, frame.depth or frame.rgba, d_rgba, d_depth or d_rgba, moments, d_meta),
+    )
+    if device.is_gpu:
+        device.launch(gpu_blend.blend_backward, *shared, drawn.lists.size)
+    else:
+        shares = device.empty((drawn.lists.size, moments.shape[1]))
+        device.launch(cpu_blend.blend_backward, *shared, drawn.marks, shares)
+    _check_loops(device, drawn.bins)
+    return moments
 
 
 def rasterize_backward(
@@ -179,23 +226,13 @@ def rasterize_backward(
     """The gradients of the six scene arrays, of meta, and if `params` asked, on the screen."""
     setup = frame.setup
     variant = setup.variant._replace(depth=d_depth is not None, screen=setup.screen)
-    moments = device.empty((setup.count, layout.moment_count(variant)))
     d_meta = device.empty((META_SIZE,))
-    shared = (
-        *(frame.records, frame.bins, frame.lists, setup.count, setup.packed, variant),
-        *(frame.rgba, frame.depth or frame.rgba, d_rgba, d_depth or d_rgba, moments, d_meta),
-    )
-    if device.is_gpu:
-        device.launch(gpu_blend.blend_backward, *shared, frame.lists.size)
-    else:
-        shares = device.empty((frame.lists.size, moments.shape[1]))
-        device.launch(cpu_blend.blend_backward, *shared, frame.marks, shares)
+    moments = _blend_backward(device, frame, variant, d_rgba, d_depth, d_meta)
     gradients = [device.empty(array.shape) for array in frame.arrays]
     gradients += [d_meta, device.empty((setup.count, 4)) if setup.screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
-        *(*frame.arrays[:4], frame.arrays[5], setup.count, frame.meta, setup.packed),
-        *(setup.shading, variant, frame.records, moments, *gradients),
+        *(*_operands(frame.arrays, setup), frame.meta, setup.packed, setup.shading, variant),
+        *(moments, *gradients),
     )
-    _check_loops(device, frame.bins)
     return tuple(gradients[: 7 + setup.screen])
