@@ -27,8 +27,12 @@ class Camera:
     def __post_init__(self) -> None:
         if (self.intrinsics is None) == (self.fov_y_degrees is None):
             raise RlxError("a camera needs either intrinsics or fov_y_degrees, and not both")
-        if self.fov_y_degrees is not None:
+        object.__setattr__(self, "viewmat", finite_array("viewmat", self.viewmat, (4, 4)))
+        if self.intrinsics is None:
             check_real("fov_y_degrees", self.fov_y_degrees, 0, 180, above=True)
+        else:
+            lens = finite_array("intrinsics", self.intrinsics, (3, 3))
+            object.__setattr__(self, "intrinsics", lens)
         check_real("near", self.near, 0, above=True)
         if self.far != math.inf:
             check_real("far", self.far, self.near, above=True)
@@ -48,7 +52,7 @@ class Camera:
         forward = finite_array("target", target, (3,)) - eye
         if not forward.any():
             raise RlxError(f"the camera's position and target are both {eye.tolist()}")
-        forward /= np.linalg.norm(forward)
+        forward /= math.hypot(*forward)
         upward = finite_array("up", up, (3,))
         right = np.cross(forward, upward)
         if np.linalg.norm(right) <= 1e-9 * np.linalg.norm(upward):

@@ -51,3 +51,8 @@ def check_real(
         if high != math.inf:
             span += f" and below {high:g}"
         raise RlxError(f"{name} must be a finite number {span}, not {value!r}")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise RlxError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")

@@ -10,7 +10,7 @@ from rlx_splat.camera import Camera
 from rlx_splat.checks import check_integer, check_real, finite_array
 from rlx_splat.errors import RlxError
 from rlx_splat.io.splats import drawable
-from rlx_splat.scene import GaussianScene
+from rlx_splat.scene import GaussianScene, host_scene
 
 DEFAULT_FOV = 45.0
 
@@ -132,6 +132,7 @@ def _turned(vector: np.ndarray, axis: np.ndarray, angle: float) -> np.ndarray:
 
 
 def _sample(scene: GaussianScene) -> _Blobs:
+    scene = host_scene(scene)
     count = min(len(scene), _SAMPLE_SIZE)
     some = scene.select(np.random.default_rng(0).choice(len(scene), count, replace=False))
     some = some.select(drawable(some))

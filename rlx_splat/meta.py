@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlx_splat.camera import Camera
-from rlx_splat.checks import finite_array
+from rlx_splat.checks import check_type, finite_array
 from rlx_splat.params import RenderParams
 
 VIEWMAT = slice(0, 16)  # row by row
@@ -20,6 +20,8 @@ def render_meta(
     camera: Camera, params: RenderParams, background: ArrayLike = (0, 0, 0)
 ) -> np.ndarray:
     """The float32 vector that the splat ops take as `meta`."""
+    check_type("camera", camera, Camera)
+    check_type("params", params, RenderParams)
     meta = np.empty(META_SIZE, np.float32)
     meta[VIEWMAT] = camera.viewmat.ravel()
     meta[PINHOLE] = camera.pinhole(params.width, params.height)

@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 
-from rlx_splat.checks import check_integer, check_real
+import numpy as np
+
+from rlx_splat.checks import check_integer, check_real, check_type
 from rlx_splat.errors import RlxError
 
 FOOTPRINTS = ("ewa", "ewa_antialiased", "ray")
 MAX_IMAGE_SIDE = 16384
+
+
+def _unbox_numbers(params: object) -> None:
+    """NumPy's scalars become Python's, which do not overflow in products of sizes."""
+    for name, value in vars(params).items():
+        if isinstance(value, np.generic):
+            object.__setattr__(params, name, value.item())
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class RenderParams:
         for name in ("max_splat_steps", "tile_size", "max_list_entries"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
+        _unbox_numbers(self)
 
     def for_scene(self, antialiased: bool) -> "RenderParams":
         """These settings, with the footprint that a marked scene asks for if none was chosen."""
@@ -71,11 +81,11 @@ class BackwardParams:
     screen_gradients: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.render, RenderParams):
-            raise RlxError(f"render must be a RenderParams, not {type(self.render).__name__}")
+        check_type("render", self.render, RenderParams)
         if self.loss_grad_clip is not None:
             check_real("loss_grad_clip", self.loss_grad_clip, 0, above=True)
         if self.sh_band is not None:
             check_integer("sh_band", self.sh_band, 0, 3)
         if self.max_anisotropy is not None:
             check_real("max_anisotropy", self.max_anisotropy, 1)
+        _unbox_numbers(self)

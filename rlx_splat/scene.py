@@ -1,17 +1,19 @@
 """A scene of Gaussian splats, as plain arrays."""
 
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlx_splat.checks import finite_array, real_array
+from rlx_splat.checks import check_type, finite_array, real_array
 from rlx_splat.errors import RlxError
 
 SCENE_ARRAYS = ("positions", "scales", "rotations", "opacities", "colors", "sh_coeffs")
 SH_COUNTS = (1, 4, 9, 16)  # coefficients per channel, by degree
 SH_C0 = 0.28209479177387814
+
+_FAR_OUT = 4096  # nearer to zero, the positions that a caller gives are never moved
 
 ArrayT = TypeVar("ArrayT")
 
@@ -19,6 +21,26 @@ ArrayT = TypeVar("ArrayT")
 def scene_shapes(count: int, sh_count: int) -> tuple[tuple[int, ...], ...]:
     """The shapes of the six arrays, in the order of `SCENE_ARRAYS`."""
     return (count, 3), (count, 3), (count, 4), (count,), (count, 3), (count, sh_count, 3)
+
+
+def split_origin(positions: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(origin, positions from there). The origin is zero unless float32 would visibly move splats.
+
+    That takes both a float32 step of over a thousandth of the typical splat, and a scene that is
+    much farther from zero than it is wide, so that moving the origin helps.
+    """
+    step = max(1, len(positions) // 10_000)
+    sample, sizes = positions[::step], scales[::step].max(axis=1)
+    usable = (np.abs(sample) < np.finfo(np.float32).max).all(axis=1) & np.isfinite(sizes)
+    if positions.dtype != np.float64 or not usable.any():
+        return np.zeros(3), positions
+    centre = np.median(sample[usable], axis=0)
+    distance = np.abs(centre).max()
+    spread = np.median(np.abs(sample[usable] - centre).max(axis=1))
+    rounding = float(np.spacing(np.float32(distance)))
+    if distance <= 16 * spread or np.log(1000 * rounding) <= np.median(sizes[usable]):
+        return np.zeros(3), positions
+    return centre, positions - centre
 
 
 @dataclass(eq=False, repr=False)
@@ -49,7 +71,8 @@ class GaussianScene(SplatArrays[np.ndarray]):
     sh_coeffs: (N, K, 3) spherical harmonics added to the colour; K is 1, 4, 9 or 16.
     antialiased: the scene was fitted for the `ewa_antialiased` footprint.
     origin: (3,) float64; a splat's place in the world is `origin + positions`. It is zero unless
-        the scene lies too far from zero for float32, as a geo-referenced one does.
+        the scene lies too far from zero for float32, as a geo-referenced one does. Float64
+        positions that far out are measured from an origin among them.
     """
 
     antialiased: bool = field(default=False, kw_only=True)
@@ -88,6 +111,10 @@ class GaussianScene(SplatArrays[np.ndarray]):
             setattr(self, name, array)
         self.antialiased = antialiased
         self.origin = finite_array("origin", origin, (3,))
+        if centres is not positions and np.nanmax(np.abs(centres), initial=0) > _FAR_OUT:
+            shift, near = split_origin(real_array("positions", positions, np.float64), self.scales)
+            self.origin += shift
+            self.positions = real_array("positions", near, np.float32)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -104,3 +131,11 @@ class GaussianScene(SplatArrays[np.ndarray]):
         """The splats picked by a mask, indices or a slice."""
         arrays = (array[which] for array in self.arrays())
         return GaussianScene(*arrays, antialiased=self.antialiased, origin=self.origin)
+
+
+def host_scene(scene: Any) -> GaussianScene:
+    """A scene, on a device or not, with its arrays checked again, as a caller may replace one."""
+    if hasattr(scene, "to_host"):
+        return scene.to_host()
+    check_type("scene", scene, GaussianScene)
+    return replace(scene)

@@ -150,3 +150,48 @@ def test_meta_layout():
 def test_a_wrong_background_is_named(background):
     with pytest.raises(rs.RlxError, match="background"):
         rs.render_meta(rs.Camera.look_at(**LOOK), rs.RenderParams(), background)
+
+
+def test_numpy_scalars_are_as_good_as_pythons():
+    params = rs.RenderParams(np.int16(300), np.uint8(200), radius_scale=np.float32(2))
+    assert params.width * params.height == 60_000
+    assert type(params.radius_scale) is float
+
+
+def test_float64_positions_far_out_keep_their_precision():
+    near = rs.make_parity_scene()
+    world = near.positions + np.array([5e6, -3e5, 0])
+    far = rs.GaussianScene(world, *near.arrays()[1:])
+    assert np.abs(far.origin + far.positions - world).max() < 1e-6
+    eye, size = np.array([0, 0, 4]), rs.RenderParams(32, 32)
+    pictures = [
+        rs.render_reference(scene, rs.Camera.look_at(at + eye, at, (0, 1, 0), 60), size)
+        for scene, at in ((near, np.zeros(3)), (far, np.array([5e6, -3e5, 0])))
+    ]
+    np.testing.assert_allclose(*pictures, atol=1e-5)
+    assert not rs.GaussianScene(near.positions + np.full(3, 100.0), *near.arrays()[1:]).origin.any()
+
+
+def test_a_camera_made_directly_is_checked():
+    assert rs.Camera(np.eye(4).tolist(), None, 40).position.tolist() == [0, 0, 0]
+    with pytest.raises(rs.RlxError, match="viewmat must be finite"):
+        rs.Camera(np.full((4, 4), np.nan), None, 40)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda scene, folder: rs.save_scene(scene, folder / "scene.ply"),
+        lambda scene, folder: rs.frame_scene(scene),
+        lambda scene, folder: rs.render_reference(scene, rs.parity_camera(), rs.RenderParams(4, 4)),
+    ],
+    ids=["save_scene", "frame_scene", "render_reference"],
+)
+def test_a_scene_is_checked_again_where_it_is_used(tmp_path, use):
+    scene = rs.make_parity_scene()
+    use(rs.to_device(scene, "cpu"), tmp_path)
+    scene.colors = scene.colors[:3]
+    with pytest.raises(rs.RlxError, match="colors must have shape"):
+        use(scene, tmp_path)
+    with pytest.raises(rs.RlxError, match="scene must be a GaussianScene"):
+        use("scene.ply", tmp_path)

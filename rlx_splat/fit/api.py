@@ -24,10 +24,9 @@ from rlx_splat.fit.state import FitState
 from rlx_splat.io.capture import load_capture
 from rlx_splat.io.files import PathLike
 from rlx_splat.io.scene_files import load_scene, save_scene
-from rlx_splat.io.splats import split_origin
 from rlx_splat.kernels.devices import resolve_device
 from rlx_splat.params import RenderParams
-from rlx_splat.scene import GaussianScene
+from rlx_splat.scene import GaussianScene, split_origin
 
 _MOST_TRAINING_VIEWS_SCORED = 32
 

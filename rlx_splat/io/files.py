@@ -18,6 +18,8 @@ def as_path(path: PathLike) -> Path:
     """`path` as a `Path`, with a leading `~` expanded."""
     if not isinstance(path, str | os.PathLike):
         raise RlxError(f"expected the path of a file, not a {type(path).__name__}")
+    if "\0" in os.fspath(path):
+        raise RlxError(f"{path!r} is not a valid path")
     return Path(os.path.expanduser(path))
 
 

@@ -12,7 +12,7 @@ from rlx_splat.errors import RlxError
 from rlx_splat.io import compressed_ply, dot_splat, sog, splat_ply, splats, spz
 from rlx_splat.io.files import PathLike, as_path, atomic_write, naming
 from rlx_splat.io.ply import read_layout, read_ply
-from rlx_splat.scene import GaussianScene
+from rlx_splat.scene import GaussianScene, host_scene
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,7 @@ def save_scene(scene: GaussianScene, path: PathLike) -> None:
     Whatever the format drops or clips is named in a warning. Positions or sizes that it cannot
     hold are an error, and after any error an earlier file at `path` is left as it was.
     """
-    if not isinstance(scene, GaussianScene):
-        raise RlxError(f"scene must be a GaussianScene, not a {type(scene).__name__}")
+    scene = host_scene(scene)
     write = format_of(path, writing=True).write
     assert write is not None
     with atomic_write(path) as file, np.errstate(all="ignore"):

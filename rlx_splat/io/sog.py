@@ -14,7 +14,7 @@ from rlx_splat.checks import check_integer, finite_array, real_array
 from rlx_splat.errors import RlxError
 from rlx_splat.io import packing, splats
 from rlx_splat.io.files import open_to_read, parse_json
-from rlx_splat.scene import GaussianScene
+from rlx_splat.scene import GaussianScene, split_origin
 
 META_NAME = "meta.json"
 
@@ -162,7 +162,7 @@ def _decode(text: bytes, fetch: Callable[[str], bytes], zip_size: int = 0) -> Ga
         log_scales = scales.between_bounds(scale_bytes / 255, (3,))
         values = base.between_bounds(base_bytes / 255, (4,))
         dc, opacities = values[:, :3], splats.sigmoid(values[:, 3])
-    origin, positions = splats.split_origin(np.sign(logs) * np.expm1(np.abs(logs)), log_scales)
+    origin, positions = split_origin(np.sign(logs) * np.expm1(np.abs(logs)), log_scales)
     return GaussianScene(
         positions,
         log_scales,

@@ -9,7 +9,7 @@ import numpy as np
 from rlx_splat.errors import RlxError
 from rlx_splat.io import splats
 from rlx_splat.io.ply import Ply, columns, from_columns, property_names, write_ply
-from rlx_splat.scene import GaussianScene
+from rlx_splat.scene import GaussianScene, split_origin
 
 POSITION = ("x", "y", "z")
 NORMAL = ("nx", "ny", "nz")
@@ -70,7 +70,7 @@ def decode(ply: Ply) -> GaussianScene:
     scales = splats.thicken_flat(scales)
 
     exact = np.result_type(np.float32, *(rows.dtype[name] for name in POSITION))
-    origin, positions = splats.split_origin(columns(rows, POSITION, exact), scales)
+    origin, positions = split_origin(columns(rows, POSITION, exact), scales)
 
     colors = columns(rows, color, np.float32)
     if color is DC:

@@ -61,26 +61,6 @@ def thicken_flat(scales: np.ndarray) -> np.ndarray:
     return np.where(flat, thin, scales)
 
 
-def split_origin(positions: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(origin, positions from there). The origin is zero unless float32 would visibly move splats.
-
-    That takes both a float32 step of over a thousandth of the typical splat, and a scene that is
-    much farther from zero than it is wide, so that moving the origin helps.
-    """
-    step = max(1, len(positions) // 10_000)
-    sample, sizes = positions[::step], scales[::step].max(axis=1)
-    usable = (np.abs(sample) < np.finfo(np.float32).max).all(axis=1) & np.isfinite(sizes)
-    if positions.dtype != np.float64 or not usable.any():
-        return np.zeros(3), positions
-    centre = np.median(sample[usable], axis=0)
-    distance = np.abs(centre).max()
-    spread = np.median(np.abs(sample[usable] - centre).max(axis=1))
-    rounding = float(np.spacing(np.float32(distance)))
-    if distance <= 16 * spread or np.log(1000 * rounding) <= np.median(sizes[usable]):
-        return np.zeros(3), positions
-    return centre, positions - centre
-
-
 def drawable(scene: GaussianScene) -> np.ndarray:
     """A mask of the splats with no NaN, no infinity and no zero quaternion."""
     keep = np.einsum("ij->i", np.abs(scene.rotations)) > 0

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlx_splat.camera import Camera
-from rlx_splat.checks import finite_array, real_array
+from rlx_splat.checks import check_type, finite_array, real_array
 from rlx_splat.errors import RlxError
 from rlx_splat.meta import META_SIZE, render_meta
 from rlx_splat.params import BackwardParams, RenderParams
@@ -17,7 +17,7 @@ from rlx_splat.reference.blending import MAX_ALPHA, Blend, layers
 from rlx_splat.reference.footprints import Footprint, make_footprint
 from rlx_splat.reference.splats import CameraSplats, SplatGradients
 from rlx_splat.reference.view import View
-from rlx_splat.scene import SCENE_ARRAYS, SH_COUNTS, GaussianScene, scene_shapes
+from rlx_splat.scene import SCENE_ARRAYS, SH_COUNTS, GaussianScene, host_scene, scene_shapes
 
 # A splat that is flat beyond float64's range has no ray footprint, and is not an error.
 _quietly = np.errstate(divide="ignore", over="ignore", invalid="ignore")
@@ -57,7 +57,9 @@ def render_reference(
 
     The camera is rounded to float32 first, so that the input is exactly that of a device.
     """
-    meta = render_meta(camera, params, background)
+    scene = host_scene(scene)
+    check_type("camera", camera, Camera)
+    meta = render_meta(camera.relative_to(scene.origin), params, background)
     images = render_arrays(scene.arrays(), meta, params.for_scene(scene.antialiased))
     return images if depth else images[0]
 

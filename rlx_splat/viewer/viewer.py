@@ -19,7 +19,7 @@ from rlx_splat.io.images import to_bytes
 from rlx_splat.kernels.devices import resolve_device
 from rlx_splat.params import RenderParams
 from rlx_splat.rendering import DeviceScene, to_device
-from rlx_splat.scene import GaussianScene
+from rlx_splat.scene import GaussianScene, host_scene
 from rlx_splat.viewer.server import address_of, admit, start_server, stop_server
 from rlx_splat.viewer.stage import Stage
 
@@ -131,7 +131,7 @@ class Viewer:
     ) -> Viewpoint:
         if self._start is not None:
             return self._start
-        on_host = scene.to_host() if isinstance(scene, DeviceScene) else scene
+        on_host = host_scene(scene)
         if cameras:
             first = cameras[0]
             return viewpoint_of(first.camera, on_host, first.width, first.height)
