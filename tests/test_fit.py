@@ -7,9 +7,10 @@ import pytest
 
 import rlx_splat as rs
 from rlx_splat.fit import training
+from rlx_splat.fit.exposure import find_neighbours, kept_from_scene
 from rlx_splat.fit.recipe import PRESETS
 from rlx_splat.fit.settings import Settings
-from tests.ball import SMALL_POSES, as_views, small_photos, trace
+from tests.ball import SMALL_POSES, as_views, orbit, small_photos, trace
 
 QUICK = {"steps": 150, "max_splats": 1500, "holdout": 8, "device": "cpu"}
 
@@ -70,12 +71,14 @@ def test_far_tiny_and_huge_scenes(tmp_path, plain, scale, shift):
     assert scores.psnr == pytest.approx(plain.metrics["psnr"], abs=0.5)
 
 
-def test_mixed_sizes_and_off_centre_lenses(plain):
+def test_mixed_sizes_and_off_centre_lenses():
     photos = list(small_photos())
     for index, pose in list(enumerate(SMALL_POSES))[1::2]:
         lens = [[46, 0, 20 + index], [0, 37, 13], [0, 0, 1]]
         photos[index] = trace(*pose, (55 + index % 3, 37), scales=(1, 2), lens=lens)
-    assert rs.fit_scene(as_views(photos), **QUICK).metrics["psnr"] > plain.metrics["psnr"] - 1.5
+    scene = rs.fit_scene(as_views(photos), **QUICK).scene
+    # Seen from the same places through the usual lens, a shift of one pixel would score 22 dB.
+    assert rs.evaluate(scene, as_views(small_photos())[1::2], "cpu").psnr > 26
 
 
 def test_changing_exposure(monkeypatch):
@@ -85,6 +88,17 @@ def test_changing_exposure(monkeypatch):
     aware = rs.fit_scene(as_views(photos), **QUICK).metrics["psnr"]
     monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], exposure_rate=0))
     assert aware > rs.fit_scene(as_views(photos), **QUICK).metrics["psnr"] + 2
+
+
+def test_only_exposure_that_follows_the_viewpoint_is_left_to_the_scene():
+    views = as_views([trace(*pose, (1, 1)) for pose in orbit(60)])
+    neighbours = find_neighbours(views)
+    smooth = np.sin(np.arange(60) * 2 * np.pi / 60)[:, None] * np.ones(3)
+    jumping = np.random.default_rng(0).permutation(smooth)
+    assert abs(kept_from_scene(smooth, neighbours)).max() < 0.01
+    np.testing.assert_allclose(
+        kept_from_scene(jumping, neighbours), jumping[neighbours].mean(axis=1), atol=0.1
+    )
 
 
 def test_masked_pixels_are_ignored():

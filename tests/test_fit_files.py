@@ -123,10 +123,11 @@ def test_resuming_after_a_signal(capture, finished, tmp_path, name):
     program = (
         "import sys; from rlx_splat.cli import fit_display, main;"
         "from rlx_splat.fit import training;"
-        "training.CHECKPOINT_SECONDS = training._REPORT_SECONDS = fit_display._LINE_SECONDS = 0;"
-        "training._CHECKPOINT_SHARE = 1e9; sys.exit(main())"
+        "training._REPORT_SECONDS = fit_display._LINE_SECONDS = 0;"
+        "sys.exit(main())"
     )
     command = [sys.executable, "-c", program, "fit", capture, "-o", tmp_path, *map(str, OPTIONS)]
+    command += ["--checkpoint-seconds", "0"]
     root = Path(__file__).parents[1]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as child:
         next(line for line in child.stderr if line.startswith("training  10/"))

@@ -40,7 +40,7 @@ def begin_step(
     neighbours: Ints,
     view: int,
     shrink: int,
-    baked: float,
+    handed_over: float,
     red: float,
     green: float,
     blue: float,
@@ -52,8 +52,8 @@ def begin_step(
 ) -> Nothing:
     """Fill the render's `meta` and the loss's `terms`.
 
-    The gain makes up only for how the view's exposure differs from that of its neighbours. What
-    they share is left for the scene to show, as it is how things look from there.
+    A view's row of `exposures` holds how much brighter its photo is than the scene, and then what
+    it should keep of that. What its neighbours share beyond that is left for the scene to learn.
     """
     for k in range(META_SIZE):
         in_pixels = PINHOLE.start <= k < PINHOLE.stop
@@ -62,10 +62,11 @@ def begin_step(
             shared = ti.Vector([0.0] * 3)
             for other in range(layout.NEIGHBOURS):
                 shared += read_vector(
-                    exposures, 3 * neighbours[view * layout.NEIGHBOURS + other], 3
+                    exposures, 6 * neighbours[view * layout.NEIGHBOURS + other], 3
                 )
-            own = read_vector(exposures, 3 * view, 3)
-            gain = ti.exp(own - baked * shared / layout.NEIGHBOURS)
+            own = read_vector(exposures, 6 * view, 3)
+            kept = read_vector(exposures, 6 * view + 3, 3)
+            gain = ti.exp(own - handed_over * (shared / layout.NEIGHBOURS - kept))
             write_vector(terms, layout.BACKGROUND.start, ti.Vector([red, green, blue]))
             write_vector(terms, layout.GAIN.start, gain)
             write_vector(terms, layout.WEIGHTS.start, ti.Vector([l1, l2, ssim]))
@@ -98,4 +99,4 @@ def end_step(
         if all_finite(ti.Vector([brightness, shortfall])) & (brightness > 1):
             ratio = terms[layout.GAIN.start + channel] * (1 + shortfall / brightness)
             seen = ti.log(ti.math.clamp(ratio, 1 / _LARGEST_RATIO, _LARGEST_RATIO))
-            exposures[3 * view + channel] += rate * (seen - exposures[3 * view + channel])
+            exposures[6 * view + channel] += rate * (seen - exposures[6 * view + channel])

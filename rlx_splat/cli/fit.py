@@ -50,6 +50,9 @@ def fit(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier fit in DIR.")
     ] = False,
+    checkpoint_seconds: Annotated[
+        float | None, _number("S", "Between checkpoints.  [default: 15]")
+    ] = None,
     view: Annotated[bool, typer.Option("--view", help="Watch the fit in a browser.")] = False,
     host: HostOption = "127.0.0.1",
     port: PortOption = 8080,
@@ -75,6 +78,7 @@ def fit(
                 seed=seed,
                 resume=resume,
                 overwrite=overwrite,
+                checkpoint_seconds=checkpoint_seconds,
                 on_progress=on_progress,
             ).metrics
     except KeyboardInterrupt:

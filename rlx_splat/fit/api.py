@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from rlx_splat.camera import Camera
 from rlx_splat.capture import Capture, View
+from rlx_splat.checks import check_real
 from rlx_splat.errors import RlxError
 from rlx_splat.fit.checkpoint import read_checkpoint, write_checkpoint
 from rlx_splat.fit.evaluation import evaluate
@@ -44,6 +45,7 @@ def fit_scene(
     seed: int | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    checkpoint_seconds: float | None = None,
     on_progress: OnProgress | None = None,
 ) -> FitResult:
     """Fit splats to a capture's folder, a folder of photos, a `Capture`, or a list of views.
@@ -55,6 +57,7 @@ def fit_scene(
     downscale: make the photos of a folder this many times smaller.
     resume: go on from the checkpoint in `output`, with the settings that it was started with.
     overwrite: replace an earlier result or checkpoint in `output`.
+    checkpoint_seconds: between checkpoints. By default 15, or more if saving is slow.
     on_progress: called with a `FitProgress` at each stage, and ten times a second in training.
     """
     started = time.perf_counter()
@@ -65,6 +68,8 @@ def fit_scene(
     options |= {"holdout": holdout, "downscale": downscale}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     settings = Settings(**given)
+    if checkpoint_seconds is not None:
+        check_real("checkpoint_seconds", checkpoint_seconds, 0)
     folder = None if output is None else FitFolder(output)
     stored, state = _earlier_work(folder, resume, overwrite)
     if stored is not None:
@@ -91,7 +96,7 @@ def fit_scene(
 
     from rlx_splat.fit.training import scene_origin, train
 
-    state = train(capture, training, settings, device, state, save, report)
+    state = train(capture, training, settings, device, state, save, report, checkpoint_seconds)
     if state.skipped:
         warnings.warn(
             f"skipped {state.skipped:,} updates of a splat, as their gradient was not finite",

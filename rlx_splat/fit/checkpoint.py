@@ -89,7 +89,7 @@ def _shapes(facts: Any) -> list[tuple[int, ...]]:
         raise RlxError(f"sh_count must be one of {SH_COUNTS}, not {facts['sh_count']}")
     count, views = facts["splats"], facts["views"]
     scene = scene_shapes(count, facts["sh_count"])
-    return [*scene, (NOTE_PLANES, count), (views, 3), (views,), (facts["steps"],)]
+    return [*scene, (NOTE_PLANES, count), (views, 2, 3), (views,), (facts["steps"],)]
 
 
 def _read_arrays(file: BinaryIO, shapes: list[tuple[int, ...]], before: bytes) -> list[np.ndarray]:

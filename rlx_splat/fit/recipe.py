@@ -29,7 +29,7 @@ class Recipe:
     ssim: float = 0.3
     random_background: bool = True  # photos with alpha always get one
     exposure_rate: float = 0.3
-    bake_from: float = -1.0
+    hand_over_at: float = 0.25
 
     haste: float = 1.0  # multiplies every rate, so that a short fit gets as far
     position_rate: tuple[float, float] = (3e-4, 2e-5)  # times the splat's distance

@@ -16,7 +16,7 @@ from rlx_splat.kernels.cuda_driver import cuda_driver
 from rlx_splat.kernels.vulkan_driver import best_adapter
 
 MAX_STEPS = 10_000_000
-MAX_SPLATS = 40_000_000  # their SH coefficients are indexed with 32-bit integers
+MAX_SPLATS = 10_000_000  # their SH coefficients fill the largest buffer of Vulkan and Metal
 _BYTES_PER_SPLAT = 2000  # values, notes, gradients and lists, and a second copy while refining
 _BYTES_PER_PIXEL = 200
 _ASSUMED_MEMORY = 8 << 30  # where the system does not say
@@ -65,7 +65,9 @@ class Settings:
         pixels = [view.width * view.height for view in views]
         recipe = preset_recipe(self.preset).scaled(len(views), float(np.mean(pixels)), self.steps)
         room = max(memory // 2 - _BYTES_PER_PIXEL * max(pixels), memory // 8) // _BYTES_PER_SPLAT
-        return replace(recipe, splats=min(recipe.splats, self.max_splats or room, MAX_SPLATS))
+        return replace(
+            recipe, splats=min(recipe.splats, self.max_splats or max(room, 1), MAX_SPLATS)
+        )
 
 
 def host_memory() -> int:

@@ -11,7 +11,7 @@ from rlx_splat.fit.splats import Splats
 class FitState:
     step: int
     splats: Splats[np.ndarray]
-    exposures: np.ndarray  # (views, 3) how much brighter each photo is than the scene, as a log
+    exposures: np.ndarray  # (views, 2, 3) logs: each photo over the scene, and what its gain keeps
     clearances: np.ndarray  # (views,) distances to the nearest surface
     losses: np.ndarray  # (steps,)
     skipped: int = 0  # updates of one splat that were left out, as their gradient was not finite

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from rlx_splat.capture import View
 from rlx_splat.fit.densify import Densifier, SplitAndPrune
+from rlx_splat.fit.exposure import find_neighbours, kept_from_scene
 from rlx_splat.fit.loss import step_executable
 from rlx_splat.fit.photos import DevicePhotos
 from rlx_splat.fit.recipe import Recipe, between
@@ -23,17 +23,6 @@ from rlx_splat.scene import SH_COUNTS
 _SMALLEST_SIDE = 96  # photos are not shrunk below this
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
 _BLACK = 0.0, 0.0, 0.0
-
-
-def _neighbours(views: Sequence[View]) -> np.ndarray:
-    """For each view, those most like it in place and direction; the nearer, the more often."""
-    centres = np.array([view.camera.position for view in views])
-    centres -= centres.mean(axis=0)
-    centres /= np.linalg.norm(centres, axis=1).mean() or 1
-    poses = np.c_[centres, [view.camera.viewmat[2, :3] for view in views]]
-    ranks = np.arange(layout.NEAREST) % len(views) + 1
-    nearest = KDTree(poses).query(poses, ranks.tolist())[1]
-    return nearest[nearest].astype(np.int32)
 
 
 class Trainer:
@@ -56,7 +45,7 @@ class Trainer:
         self.densify: Densifier = SplitAndPrune(device, recipe, views, origin, state.clearances)
         self._clearances = state.clearances
         self._exposures = device.upload(state.exposures)
-        self._neighbours = device.upload(_neighbours(views))
+        self._neighbours = device.upload(find_neighbours(views))
         self._skipped = device.upload(np.array([state.skipped], np.int32))
         cameras = [
             render_meta(view.camera.relative_to(origin), RenderParams(view.width, view.height))
@@ -91,7 +80,11 @@ class Trainer:
         height, width = photo.shape
         splats = self.densify(device, self.splats, self.step)
 
-        share = min(1.0, max(0.0, (time - recipe.bake_from) / 0.1))
+        if self.step == round(recipe.hand_over_at * recipe.steps):
+            exposures = self._exposures.numpy()
+            exposures[:, 1] = kept_from_scene(exposures[:, 0], self._neighbours.numpy())
+            self._exposures.write(exposures)
+        share = min(1.0, max(0.0, (time - recipe.hand_over_at) / 0.1))
         device.launch(
             begin_step,
             *(self._cameras, self._exposures, self._neighbours, index, shrink, share),

@@ -1,9 +1,10 @@
 """A fit from its photos to its last step, with progress and checkpoints on the way."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.rendering import DeviceScene
 
-CHECKPOINT_SECONDS = 15.0
-_CHECKPOINT_SHARE = 0.05  # of the time, at most, if the disk is slow
+_CHECKPOINT_SECONDS = 15.0
+_CHECKPOINT_SHARE = 0.05  # of the time, at most, if the scene is large or the disk slow
 _REPORT_SECONDS = 0.1
 _RECENT_STEPS = 50
 _LARGEST_PHOTO_CACHE = 4 << 30
@@ -43,6 +44,7 @@ def train(
     state: FitState | None,
     save: Callable[[FitState], None] | None,
     report: OnProgress,
+    checkpoint_seconds: float | None = None,
 ) -> FitState:
     """Take `state`, or a new one, to the last step. After any failure, `save` gets the latest."""
     with PhotoCache(views, min(host_memory() // 8, _LARGEST_PHOTO_CACHE)) as cache:
@@ -75,7 +77,11 @@ def train(
                 return trainer.state(time.perf_counter() - started)
 
         try:
-            _take_steps(trainer, device_name, origin, save and (lambda: save(now())), report)
+            due = time.perf_counter() + _pause(checkpoint_seconds, 0)
+            for moment in _take_steps(trainer, device_name, origin, report):
+                if save and moment >= due:
+                    save(now())
+                    due = moment + _pause(checkpoint_seconds, time.perf_counter() - moment)
         except BaseException as error:
             if save and trainer.step:
                 with suppress(RlxError, MemoryError):  # the previous checkpoint is still there
@@ -117,33 +123,34 @@ def _first_state(
     return FitState(
         step=0,
         splats=splats,
-        exposures=np.zeros((len(views), 3), np.float32),
+        exposures=np.zeros((len(views), 2, 3), np.float32),
         clearances=clearances(views, splats.positions + origin).astype(np.float32),
         losses=np.zeros(recipe.steps, np.float32),
     )
 
 
+def _pause(chosen: float | None, saving_took: float) -> float:
+    """The seconds from one checkpoint to the next."""
+    if chosen is not None:
+        return saving_took + chosen
+    return max(_CHECKPOINT_SECONDS, saving_took / _CHECKPOINT_SHARE)
+
+
 def _take_steps(
-    trainer: Trainer,
-    device_name: str,
-    origin: np.ndarray,
-    save: Callable[[], None] | None,
-    report: OnProgress,
-) -> None:
+    trainer: Trainer, device_name: str, origin: np.ndarray, report: OnProgress
+) -> Iterator[float]:
+    """Yields the time after each step."""
     steps, views = trainer.recipe.steps, list(trainer.views)
-    next_report, next_save = 0.0, time.perf_counter() + CHECKPOINT_SECONDS
+    due = 0.0
     while trainer.step < steps:
         with use_device(device_name) as device:  # between steps, other threads may render
             trainer.advance(device)
-        now = time.perf_counter()
-        if now >= next_report or trainer.step == steps:
+        if time.perf_counter() >= due or trainer.step == steps:
             with use_device(device_name):
                 losses = trainer.losses.head_later(trainer.step)()
-            scene = DeviceScene(*trainer.splats.arrays(), device_name, origin=origin)  # type: ignore
+            arrays: Any = trainer.splats.arrays()
+            scene = DeviceScene(*arrays, device=device_name, origin=origin)  # type: ignore[misc]
             loss = float(losses[-_RECENT_STEPS:].mean())
             report(FitProgress("training", trainer.step, steps, loss, scene, views))
-            next_report = time.perf_counter() + _REPORT_SECONDS
-        if save and now >= next_save and trainer.step < steps:
-            save()
-            took = time.perf_counter() - now
-            next_save = now + max(CHECKPOINT_SECONDS, took / _CHECKPOINT_SHARE)
+            due = time.perf_counter() + _REPORT_SECONDS
+        yield time.perf_counter()
