@@ -26,6 +26,7 @@ from rlx_splat.scenes import (
     parity_camera,
     parity_tiny_render_params,
 )
+from rlx_splat.viewpoint import Viewpoint
 
 __all__ = [
     "PARITY_BACKGROUND",
@@ -48,6 +49,7 @@ __all__ = [
     "Session",
     "SubgraphCache",
     "View",
+    "Viewpoint",
     "available_devices",
     "backward_host_slices",
     "evaluate",

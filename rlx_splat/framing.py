@@ -1,48 +1,26 @@
 """Choosing a good view of a scene that comes with no camera, and orbiting it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rlx_splat.camera import Camera
-from rlx_splat.checks import check_integer, check_real, finite_array
-from rlx_splat.errors import RlxError
+from rlx_splat.capture import View
+from rlx_splat.checks import check_real
+from rlx_splat.io.cameras import NamedCamera
 from rlx_splat.io.splats import drawable
 from rlx_splat.scene import GaussianScene, host_scene
-
-DEFAULT_FOV = 45.0
+from rlx_splat.viewpoint import DEFAULT_FOV, Viewpoint, turned, unit
 
 _SAMPLE_SIZE = 20_000
 _USUAL_UP = np.array([0.0, -1.0, 0.0])  # COLMAP's, from photos held upright
 _ELEVATION = math.radians(18)
 _TURNS = np.radians(np.arange(0, 360, 30))
 _MARGIN = 1.2
-
-
-@dataclass(frozen=True, eq=False)
-class Viewpoint:
-    """A place to look from, in world coordinates."""
-
-    eye: np.ndarray
-    target: np.ndarray
-    up: np.ndarray
-    fov_y_degrees: float = DEFAULT_FOV
-
-    def camera(self) -> Camera:
-        """A camera whose near plane suits the scene's scale."""
-        distance = float(np.linalg.norm(self.target - self.eye))
-        near = min(0.01, distance / 100) or 0.01
-        return Camera.look_at(self.eye, self.target, self.up, self.fov_y_degrees, near)
-
-    def orbit(self, frames: int) -> list[Camera]:
-        """One full turn about the up axis through the target, starting here."""
-        check_integer("the number of frames", frames, 1)
-        axis = _unit("up", self.up)
-        angles = np.linspace(0, 2 * math.pi, frames, endpoint=False)
-        offsets = (_turned(self.eye - self.target, axis, angle) for angle in angles)
-        return [replace(self, eye=self.target + offset).camera() for offset in offsets]
 
 
 @dataclass
@@ -67,28 +45,35 @@ class _Blobs:
 def frame_scene(
     scene: GaussianScene,
     aspect: float = 16 / 9,
-    fov_y_degrees: float = DEFAULT_FOV,
+    fov_y_degrees: float | None = None,
     *,
     up: ArrayLike | None = None,
     for_orbit: bool = False,
 ) -> Viewpoint:
     """A view in which the scene's subject fills a picture `aspect` times as wide as it is high.
 
+    A scene's own `viewpoint` is used, unless it no longer shows the splats.
+
     Floaters and far surroundings are ignored, except that the camera avoids standing behind them.
     Unless given, `up` is the normal of the ground if there is one, and otherwise -y.
     With `for_orbit`, the subject fits from every side.
     """
     check_real("aspect", aspect, 0, above=True)
-    check_real("fov_y_degrees", fov_y_degrees, 0, 180, above=True)
+    scene = host_scene(scene)
     blobs = _sample(scene)
-    upward = _find_up(blobs.centres) if up is None else _unit("up", up)
+    if (own := scene.viewpoint) and _in_view(own.camera(), blobs.centres).mean() > 0.01:
+        changes: dict[str, Any] = {"up": up, "fov_y_degrees": fov_y_degrees}
+        return replace(own, **{name: new for name, new in changes.items() if new is not None})
+    fov_y_degrees = DEFAULT_FOV if fov_y_degrees is None else fov_y_degrees
+    check_real("fov_y_degrees", fov_y_degrees, 0, 180, above=True)
+    upward = _find_up(blobs.centres) if up is None else unit("up", up)
     is_subject = _find_subject(blobs)
     subject, others = blobs.select(is_subject), blobs.select(~is_subject)
     target = subject.middle()
     radius = float(np.median(np.linalg.norm(subject.centres - target, axis=1) + subject.sizes))
 
     tan_y = math.tan(math.radians(fov_y_degrees) / 2)
-    backs = [_turned(_first_direction(upward), upward, angle) for angle in _TURNS]
+    backs = [turned(_first_direction(upward), upward, angle) for angle in _TURNS]
     fits = [_fit(subject, target, back, upward, tan_y * aspect, tan_y) for back in backs]
     appeal = np.array([_contrast(subject, back) for back in backs])
     appeal *= 1 + 0.15 * np.cos(_TURNS)  # all else equal, from where the first photo was taken
@@ -107,32 +92,74 @@ def frame_scene(
 
 def viewpoint_of(camera: Camera, scene: GaussianScene, width: int, height: int) -> Viewpoint:
     """What `camera` is looking at, so that it can be orbited or moved."""
-    right, down, forward = (_unit("viewmat", row) for row in camera.viewmat[:3, :3])
+    scene = host_scene(scene)
+    right, down, forward = (unit("viewmat", row) for row in camera.viewmat[:3, :3])
     blobs = _sample(scene)
     centre = blobs.select(_find_subject(blobs)).middle()
     depth = abs((centre - camera.position) @ forward) or 1.0
     axis = np.eye(3)[np.abs(down).argmax()]
     is_level = abs(axis @ right) < 1e-3
     up = -np.sign(axis @ down) * axis if is_level else -down
-    fov = math.degrees(2 * math.atan(height / 2 / camera.pinhole(width, height)[1]))
-    return Viewpoint(camera.position, camera.position + depth * forward, up, fov)
+    if scene.viewpoint and -down @ unit("up", scene.viewpoint.up) > 0.3:
+        up = scene.viewpoint.up
+    target = camera.position + depth * forward
+    return Viewpoint(camera.position, target, up, _fov(camera, width, height))
 
 
-def _unit(name: str, vector: ArrayLike) -> np.ndarray:
-    direction = finite_array(name, vector, (3,))
-    if not direction.any():
-        raise RlxError(f"{name} must not be zero")
-    direction /= np.abs(direction).max()
-    return direction / np.linalg.norm(direction)
+def viewpoint_among(
+    views: Sequence[View] | Sequence[NamedCamera], scene: GaussianScene
+) -> Viewpoint:
+    """From where a typical photo was taken, towards what the photos are of.
+
+    A fitted scene looks right only from near its photos, and they also tell which way is up.
+    """
+    eyes = np.array([view.camera.position for view in views])
+    axes = np.array([view.camera.viewmat[:3, :3] for view in views])
+    rights, downs, forwards = (axes / np.linalg.norm(axes, axis=2, keepdims=True)).swapaxes(0, 1)
+
+    # Cameras tilt up and down, but are seldom rolled: up is square to all their x axes.
+    usual_down = downs[(downs @ downs.mean(axis=0)).argmax()]
+    upright = np.abs(rights @ usual_down) < 0.8
+    spread = rights[upright].T @ rights[upright] / upright.sum()
+    down = downs[upright].sum(axis=0) + 1e-3 * usual_down
+    up = -unit("up", np.linalg.solve(spread + 0.01 * np.eye(3), down))
+
+    tilts = forwards @ up
+    level = forwards - np.outer(tilts, up)
+    typical = (level @ level.mean(axis=0) - 2 * np.abs(tilts - np.median(tilts)) + upright).argmax()
+    view, eye, forward = views[typical], eyes[typical], forwards[typical]
+    centres = _sample(scene).centres
+    depths = (centres[_in_view(view.camera, centres)] - eye) @ forward
+    target = eye + forward * (np.median(depths) if len(depths) else 1)
+
+    if (meeting := _meeting_point(eyes, forwards)) is not None:
+        nearest = max(np.linalg.norm(target - eye) / 5, 0.9 * np.linalg.norm(meeting - eye))
+        if (meeting - eye) @ forward > nearest:
+            target = meeting
+    if abs(unit("direction", target - eye) @ up) > 0.98:  # photos taken straight down
+        up = -downs[typical]
+    return Viewpoint(eye, target, up, _fov(view.camera, view.width, view.height))
 
 
-def _turned(vector: np.ndarray, axis: np.ndarray, angle: float) -> np.ndarray:
-    along = axis * (axis @ vector)
-    return along + (vector - along) * math.cos(angle) + np.cross(axis, vector) * math.sin(angle)
+def _meeting_point(eyes: np.ndarray, forwards: np.ndarray) -> np.ndarray | None:
+    """The point nearest to all the lines of sight, unless they are within about 3° of parallel."""
+    across = np.eye(3) - forwards[:, :, None] * forwards[:, None, :]
+    if np.linalg.eigvalsh(across.mean(axis=0))[0] < 0.003:
+        return None
+    return np.linalg.solve(across.sum(axis=0), np.einsum("nij,nj->i", across, eyes))
+
+
+def _fov(camera: Camera, width: int, height: int) -> float:
+    return math.degrees(2 * math.atan(height / 2 / camera.pinhole(width, height)[1]))
+
+
+def _in_view(camera: Camera, points: np.ndarray) -> np.ndarray:
+    """A mask of the points within about 30 degrees of the camera's axis."""
+    local = (points - camera.position) @ camera.viewmat[:3, :3].T
+    return local[:, 2] > 0.85 * np.linalg.norm(local, axis=1)
 
 
 def _sample(scene: GaussianScene) -> _Blobs:
-    scene = host_scene(scene)
     count = min(len(scene), _SAMPLE_SIZE)
     some = scene.select(np.random.default_rng(0).choice(len(scene), count, replace=False))
     some = some.select(drawable(some))
@@ -209,7 +236,7 @@ def _could_be_up(normal: np.ndarray, over: float, under: float) -> bool:
 def _first_direction(up: np.ndarray) -> np.ndarray:
     """From the target to the eye: towards -z, or -y if z is up, and a little above."""
     towards = np.array([0.0, -1.0, 0.0] if abs(up[2]) > 0.9 else [0.0, 0.0, -1.0])
-    level = _unit("direction", towards - up * (up @ towards))
+    level = unit("direction", towards - up * (up @ towards))
     return level * math.cos(_ELEVATION) + up * math.sin(_ELEVATION)
 
 
@@ -222,7 +249,7 @@ def _fit(
     tan_y: float,
 ) -> float:
     """How far along `back` the eye must be to see nearly all of the subject."""
-    right = _unit("right", np.cross(up, back))
+    right = unit("right", np.cross(up, back))
     x, y, z = np.array([right, np.cross(back, right), back]) @ (subject.centres - target).T
     pad = 2 * np.minimum(subject.sizes, 3 * np.median(subject.sizes))
     needed = z + _MARGIN * np.maximum((np.abs(x) + pad) / tan_x, (np.abs(y) + pad) / tan_y)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from rlx_splat.checks import check_type, finite_array, real_array
 from rlx_splat.errors import RlxError
+from rlx_splat.viewpoint import Viewpoint
 
 SCENE_ARRAYS = ("positions", "scales", "rotations", "opacities", "colors", "sh_coeffs")
 SH_COUNTS = (1, 4, 9, 16)  # coefficients per channel, by degree
@@ -73,10 +74,12 @@ class GaussianScene(SplatArrays[np.ndarray]):
     origin: (3,) float64; a splat's place in the world is `origin + positions`. It is zero unless
         the scene lies too far from zero for float32, as a geo-referenced one does. Float64
         positions that far out are measured from an origin among them.
+    viewpoint: where to look from when no camera is given. A fit sets it from its photos.
     """
 
     antialiased: bool = field(default=False, kw_only=True)
     origin: np.ndarray = field(default_factory=lambda: np.zeros(3), kw_only=True)
+    viewpoint: Viewpoint | None = field(default=None, kw_only=True)
 
     def __init__(
         self,
@@ -89,6 +92,7 @@ class GaussianScene(SplatArrays[np.ndarray]):
         *,
         antialiased: bool = False,
         origin: ArrayLike = (0, 0, 0),
+        viewpoint: Viewpoint | None = None,
     ) -> None:
         centres = real_array("positions", positions, np.float32)
         if centres.ndim != 2:
@@ -109,7 +113,9 @@ class GaussianScene(SplatArrays[np.ndarray]):
                     f"{name} must have shape {shape} for {count} splats, not {array.shape}"
                 )
             setattr(self, name, array)
-        self.antialiased = antialiased
+        if viewpoint is not None:
+            check_type("viewpoint", viewpoint, Viewpoint)
+        self.antialiased, self.viewpoint = antialiased, viewpoint
         self.origin = finite_array("origin", origin, (3,))
         if centres is not positions and np.nanmax(np.abs(centres), initial=0) > _FAR_OUT:
             shift, near = split_origin(real_array("positions", positions, np.float64), self.scales)
@@ -129,8 +135,7 @@ class GaussianScene(SplatArrays[np.ndarray]):
 
     def select(self, which: np.ndarray | slice) -> "GaussianScene":
         """The splats picked by a mask, indices or a slice."""
-        arrays = (array[which] for array in self.arrays())
-        return GaussianScene(*arrays, antialiased=self.antialiased, origin=self.origin)
+        return replace(self, **{name: getattr(self, name)[which] for name in SCENE_ARRAYS})
 
 
 def host_scene(scene: Any) -> GaussianScene:

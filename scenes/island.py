@@ -10,6 +10,7 @@ from rlx_splat.camera import Camera
 from rlx_splat.params import RenderParams
 from rlx_splat.scene import GaussianScene
 from rlx_splat.scenes.sculpting import UP, Part, bake, mix, noise, sunflower, tube, unit
+from rlx_splat.viewpoint import Viewpoint
 
 BACKGROUND = (0.07, 0.09, 0.17)
 
@@ -25,8 +26,8 @@ def island(rng: Generator) -> tuple[GaussianScene, Camera, RenderParams]:
     """The scene, a camera that frames it in a wide picture, and a small size for the oracles."""
     makers = _meadow, _rock, _water, _tree, _gate, _stones
     scene = bake([part for make in makers for part in make(rng)])
-    camera = Camera.look_at((0.9, 1.6, 5.6), (0, 0.1, 0), UP, 33)
-    return scene, camera, RenderParams(width=128, height=96)
+    scene.viewpoint = Viewpoint(np.array([0.9, 1.6, 5.6]), np.array([0, 0.1, 0]), np.array(UP), 33)
+    return scene, scene.viewpoint.camera(), RenderParams(width=128, height=96)
 
 
 def _rim(directions: np.ndarray) -> np.ndarray:

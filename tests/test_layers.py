@@ -11,7 +11,9 @@ from tests.conftest import ROOT
 LAYERS = [
     "errors",
     "checks symbolic",
-    "camera params scene",
+    "camera params",
+    "viewpoint",
+    "scene",
     "capture meta",
     "reference",
     "io ir kernels",

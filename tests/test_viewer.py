@@ -15,8 +15,8 @@ from PIL import Image
 
 import rlx_splat as rs
 from rlx_splat.channels import render_channel
-from rlx_splat.framing import Viewpoint
 from rlx_splat.viewer import Viewer
+from rlx_splat.viewpoint import Viewpoint
 from tests.samples import random_scene
 
 viser = pytest.importorskip("viser")

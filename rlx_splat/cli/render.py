@@ -11,7 +11,7 @@ import typer
 from rlx_splat.channels import Channel, render_channel
 from rlx_splat.cli.console import counting
 from rlx_splat.cli.options import BackgroundOption, DeviceOption, SceneArgument, UpOption, Vector
-from rlx_splat.cli.sources import open_scene
+from rlx_splat.cli.sources import open_scene_to_look_at
 from rlx_splat.cli.views import ViewOptions
 from rlx_splat.errors import RlxError
 from rlx_splat.io.cameras import NamedCamera
@@ -70,7 +70,7 @@ def render(
     """Render a scene to pictures or a video. With no camera given, it is framed for you."""
     _check_output(output, channel, fps)
     device = resolve_device(device)
-    scene, case = open_scene(source)
+    scene, case = open_scene_to_look_at(source)
     options = ViewOptions(width, height, eye, target, up, fov, orbit, cameras, view)
     views = options.choose(scene, case)
     params = case.params if case else RenderParams()

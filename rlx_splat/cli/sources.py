@@ -2,8 +2,11 @@
 
 import os
 
-from rlx_splat.cli.console import working
+from rlx_splat.cli.console import note, working
 from rlx_splat.errors import RlxError
+from rlx_splat.framing import viewpoint_among
+from rlx_splat.io.cameras import load_cameras
+from rlx_splat.io.files import as_path
 from rlx_splat.io.scene_files import load_scene
 from rlx_splat.scene import GaussianScene
 from rlx_splat.scenes import CASE_NAMES, Case, make_case
@@ -18,3 +21,17 @@ def open_scene(name: str) -> tuple[GaussianScene, Case | None]:
         raise RlxError(f"{name} is neither a file nor a built-in scene ({', '.join(CASE_NAMES)})")
     with working(f"reading {name}"):
         return load_scene(name), None
+
+
+def open_scene_to_look_at(name: str) -> tuple[GaussianScene, Case | None]:
+    """`open_scene`, with a viewpoint from the `cameras.json` that 3DGS's own trainer leaves."""
+    scene, case = open_scene(name)
+    path = as_path(name).absolute()
+    if scene.viewpoint is None and path.match("point_cloud/iteration_*/*"):
+        cameras = path.parents[2] / "cameras.json"
+        try:
+            if cameras.is_file():
+                scene.viewpoint = viewpoint_among(load_cameras(cameras), scene)
+        except RlxError as error:
+            note(f"warning: {error}")
+    return scene, case

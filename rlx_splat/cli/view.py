@@ -11,7 +11,7 @@ from rlx_splat.cli.options import (
     SceneArgument,
     UpOption,
 )
-from rlx_splat.cli.sources import open_scene
+from rlx_splat.cli.sources import open_scene_to_look_at
 from rlx_splat.framing import frame_scene, viewpoint_of
 
 
@@ -26,7 +26,7 @@ def view(
     """Orbit a scene in the browser, until Ctrl-C."""
     from rlx_splat.viewer import Viewer
 
-    scene, case = open_scene(source)
+    scene, case = open_scene_to_look_at(source)
     start = None
     if up is not None:
         start = frame_scene(scene, 4 / 3, up=up, for_orbit=True)

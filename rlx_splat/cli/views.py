@@ -7,10 +7,11 @@ from rlx_splat.camera import Camera
 from rlx_splat.checks import finite_array
 from rlx_splat.cli.options import Vector
 from rlx_splat.errors import RlxError
-from rlx_splat.framing import DEFAULT_FOV, Viewpoint, frame_scene, viewpoint_of
+from rlx_splat.framing import frame_scene, viewpoint_of
 from rlx_splat.io.cameras import NamedCamera, load_cameras
 from rlx_splat.scene import GaussianScene
 from rlx_splat.scenes import Case
+from rlx_splat.viewpoint import Viewpoint
 
 DEFAULT_SIZE = 1280, 720
 
@@ -41,9 +42,8 @@ class ViewOptions:
             views = [self._resized(NamedCamera(case.name, case.camera, *size))]
         else:
             size = self._size(*DEFAULT_SIZE)
-            fov = DEFAULT_FOV if self.fov is None else self.fov
             orbiting = self.orbit is not None
-            framed = frame_scene(scene, size[0] / size[1], fov, up=self.up, for_orbit=orbiting)
+            framed = frame_scene(scene, size[0] / size[1], self.fov, up=self.up, for_orbit=orbiting)
             return self._around(framed, *size)
         if all(each is None for each in (self.eye, self.target, self.up, self.fov, self.orbit)):
             return views

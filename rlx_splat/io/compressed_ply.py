@@ -53,6 +53,7 @@ def decode(ply: Ply) -> GaussianScene:
         _within_bounds(chunks, _COLOR, rgba[:, :3]) if has_color_bounds else rgba[:, :3],
         _decode_sh(ply["sh"], len(rows)) if "sh" in ply else None,
         antialiased=splat_ply.is_antialiased(ply.comments),
+        viewpoint=splat_ply.stored_viewpoint(ply.comments),
     )
 
 

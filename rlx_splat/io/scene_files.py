@@ -95,6 +95,8 @@ def save_scene(scene: GaussianScene, path: PathLike) -> None:
         if len(outside):
             raise RlxError(f"opacities must be from 0 to 1, not {outside[0]:g}; are they logits?")
         losses = write(scene, file)
+    if scene.viewpoint and not as_path(path).name.lower().endswith(".ply"):
+        losses.append("dropped the stored viewpoint, which only PLY holds")
     for loss in losses:
         warnings.warn(f"{path}: {loss}", stacklevel=2)
 

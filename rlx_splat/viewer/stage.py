@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlx_splat.camera import Camera
-from rlx_splat.framing import Viewpoint
+from rlx_splat.viewpoint import Viewpoint
 
 _START_DISTANCE = 4.0
 

@@ -14,7 +14,7 @@ from rlx_splat.capture import View
 from rlx_splat.channels import render_channel
 from rlx_splat.checks import finite_array
 from rlx_splat.errors import RlxError
-from rlx_splat.framing import Viewpoint, frame_scene, viewpoint_of
+from rlx_splat.framing import frame_scene, viewpoint_among
 from rlx_splat.io.images import to_bytes
 from rlx_splat.kernels.devices import resolve_device
 from rlx_splat.params import RenderParams
@@ -22,6 +22,7 @@ from rlx_splat.rendering import DeviceScene, to_device
 from rlx_splat.scene import GaussianScene, host_scene
 from rlx_splat.viewer.server import address_of, admit, start_server, stop_server
 from rlx_splat.viewer.stage import Stage
+from rlx_splat.viewpoint import Viewpoint
 
 _MOST_PIXELS = 2560 * 1440
 _MOVING_SECONDS = 0.04  # a frame's budget while the camera moves
@@ -133,8 +134,7 @@ class Viewer:
             return self._start
         on_host = host_scene(scene)
         if cameras:
-            first = cameras[0]
-            return viewpoint_of(first.camera, on_host, first.width, first.height)
+            return viewpoint_among(cameras, on_host)
         return frame_scene(on_host, 4 / 3, for_orbit=True)
 
     def _welcome(self, client: Any) -> None:
