@@ -24,7 +24,7 @@ class Renderer(Protocol):
         """RGB, over black."""
 
     def peak_bytes(self) -> int:
-        """The most device memory held since this renderer was made, inputs included."""
+        """The most device memory in use at once since this renderer was made, inputs included."""
 
 
 def _seed(work: Workload) -> np.ndarray:

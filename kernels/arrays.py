@@ -49,7 +49,11 @@ class DeviceArray:
     def numpy(self) -> np.ndarray:
         """A copy of the values. This waits for the work that computes them."""
         with RUNTIME_LOCK:
-            data = self.block.memory.read(self.block.handle, self.nbytes)
+            try:
+                data = self.block.memory.read(self.block.handle, self.nbytes)
+            except MemoryError:
+                size = self.nbytes / 2**20
+                raise RlxError(f"out of memory on the host: {size:,.0f} MiB is needed") from None
         return data.view(self.dtype).reshape(self.shape)
 
     def head_later(self, count: int) -> Callable[[], np.ndarray]:

@@ -9,6 +9,10 @@ os.environ.setdefault("TI_ENABLE_PYBUF", "0")  # or notebooks are told about the
 
 import taichi as ti
 
+from rlx_splat.kernels.tracing import speed_up
+
+speed_up(ti)
+
 # Taichi reads annotations at run time, and its types are values that mypy cannot take as types.
 if TYPE_CHECKING:
     Floats: TypeAlias = Any

@@ -14,24 +14,26 @@ from rlx_splat.errors import RlxError
 RUNTIME_LOCK = threading.RLock()
 
 _SMALLEST_BLOCK = 512
+_PAGE = 2 << 20
 _ALWAYS_KEPT = 256 << 20  # idle bytes that a pool may hold, however little was ever in use
 
 
 def _block_size(size: int) -> int:
     """`size` rounded up by at most an eighth, so that near sizes share blocks."""
-    step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
+    step = min(max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0)), _PAGE)
     return max(step, -(-size // step) * step)
 
 
 class Block:
     """One allocation. It returns to its pool when the last reference to it is dropped."""
 
-    __slots__ = ("__weakref__", "handle", "memory", "size")
+    __slots__ = ("__weakref__", "handle", "memory", "owner", "size")
 
-    def __init__(self, memory: "Memory", handle: Any, size: int) -> None:
+    def __init__(self, memory: "Memory", handle: Any, size: int, owner: Any = None) -> None:
         self.memory = memory
         self.handle = handle
         self.size = size  # 0 for memory that belongs to someone else
+        self.owner = owner  # keeps such memory alive
 
     def __del__(self) -> None:
         if self.size:
@@ -59,9 +61,8 @@ class Memory(ABC):
         self.dropped: deque[tuple[int, Any]] = deque()
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         self._idle_bytes = 0
-        self._most_used = 0
         self.held_bytes = 0
-        self.peak_bytes = 0
+        self.peak_bytes = 0  # the most in use at once
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
@@ -104,21 +105,28 @@ class Memory(ABC):
         """A block of at least `size` bytes, with anything in it."""
         self._collect()
         rounded = _block_size(size)
+        if rounded > 8 * _PAGE and not self._idle.get(rounded):
+            near = range(rounded, rounded + rounded // 8, _PAGE)
+            rounded = next((size for size in near if self._idle.get(size)), rounded)
         if idle := self._idle.get(rounded):
             self._idle_bytes -= rounded
-            return self.adopt(Block(self, idle.pop(), rounded))
+            handle = idle.pop()
+        else:
+            handle = self._grow(rounded)
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes - self._idle_bytes)
+        return self.adopt(Block(self, handle, rounded))
+
+    def _grow(self, size: int) -> Any:
         if size >= self.largest_block:
             raise RlxError(
                 f"a buffer of {size / 2**30:.1f} GiB is needed, and the limit on {self.name} is "
                 f"{self.largest_block / 2**30:g} GiB"
             )
-        self._most_used = max(self._most_used, self.used_bytes() + rounded)
-        if self._idle_bytes > max(_ALWAYS_KEPT, self._most_used):
+        if self._idle_bytes > max(_ALWAYS_KEPT, self.peak_bytes):
             self.trim()
-        handle = self._allocate_or_explain(rounded)
-        self.held_bytes += rounded
-        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
-        return self.adopt(Block(self, handle, rounded))
+        handle = self._allocate_or_explain(size)
+        self.held_bytes += size
+        return handle
 
     def _allocate_or_explain(self, size: int) -> Any:
         try:

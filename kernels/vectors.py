@@ -16,8 +16,24 @@ def join(*parts: Any) -> Value:
 
 
 @ti.func
+def _bounded(start: int, size: Static) -> int:
+    """`start`, in a form that shows the compiler that no offset overflows it.
+
+    A run of accesses then shares one address, and each saves two instructions.
+    """
+    return ti.min(start, 2**31 - 1 - size) if ti.static(size > 2) else start
+
+
+@ti.func
 def read_vector(memory: Ref, start: int, size: Static) -> Value:
-    return ti.Vector([memory[start + k] for k in ti.static(range(size))])
+    first = _bounded(start, size)
+    return ti.Vector([memory[first + k] for k in ti.static(range(size))])
+
+
+@ti.func
+def read_aligned(memory: Ref, row: int, size: Static) -> Value:
+    """A row of shared memory, which the compiler can read 16 bytes at a time."""
+    return ti.Vector([memory[row * size + k] for k in ti.static(range(size))])
 
 
 @ti.func
@@ -28,6 +44,12 @@ def read_pairs(memory: Ref, start: int, size: Static) -> Value:
         [ti.cast(words[k // 2] >> k % 2 * 32, ti.i32) for k in ti.static(range(size))]
     )
     return ti.bit_cast(halves, ti.f32)
+
+
+@ti.func
+def as_pair(first: float, second: float) -> ti.i64:
+    low = ti.cast(ti.bit_cast(first, ti.u32), ti.i64)
+    return ti.cast(ti.bit_cast(second, ti.i32), ti.i64) << 32 | low
 
 
 @ti.func

@@ -15,14 +15,13 @@ _MOST_ALPHA = 0.999
 _LEAST_COVER = 1e-10
 _STEEPEST = 20.0  # where the Gaussian rises faster than this, the whole column is skipped anyway
 _ROWS = tuple(float(row) for row in range(TILE_HEIGHT))
-_MIDDLE = TILE_HEIGHT // 2 - 1
 
 
 def can_step(cutoff: float, blur: float) -> bool:
-    """Whether the middle of a column is sure not to underflow while any pixel of it shows."""
+    """Whether the top of a column is sure not to underflow while any pixel of it shows."""
     if cutoff <= 0 or blur <= 0:
         return False
-    farthest = math.sqrt(-2 * math.log(cutoff)) + (TILE_HEIGHT - 1 - _MIDDLE) / math.sqrt(blur)
+    farthest = math.sqrt(-2 * math.log(cutoff)) + (TILE_HEIGHT - 1) / math.sqrt(blur)
     return -0.5 * farthest**2 > lanes.LEAST_EXPONENT and farthest / math.sqrt(blur) < _STEEPEST
 
 
@@ -42,9 +41,9 @@ def column_decay(splat: Ref) -> float:
 def _footprint(splat: Ref, decay: float, top: Ref, variant: Static) -> Value:
     """Alpha before its clamp, down the column whose first pixel's centre is `top`."""
     a, b, c = splat.whiten
-    offset = top + ti.Vector([0.0, _MIDDLE]) - splat.centre
+    offset = top - splat.centre
     u = a * offset.x
-    v = b * offset.x + c * offset.y + c * (ti.Vector(_ROWS) - _MIDDLE)
+    v = b * offset.x + c * offset.y + c * ti.Vector(_ROWS)
     alpha, q, shrink = ti.Vector(_ROWS), ti.Vector(_ROWS), ti.Vector(_ROWS)
     if ti.static(variant.ray):
         flat = u * u + v * v
@@ -55,16 +54,12 @@ def _footprint(splat: Ref, decay: float, top: Ref, variant: Static) -> Value:
             alpha[row] = lanes.exp(splat.log_opacity - 0.5 * q[row])
         alpha = ti.select(ahead > 0, alpha, 0.0)
     elif ti.static(variant.stepped):
-        # Two exponentials serve the whole column, from its middle outwards.
-        alpha[_MIDDLE] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[_MIDDLE] ** 2))
-        down = lanes.exp(ti.math.clamp(-c * (v[_MIDDLE] + 0.5 * c), -2 * _STEEPEST, _STEEPEST))
-        up = decay / down
-        for row in ti.static(range(_MIDDLE + 1, TILE_HEIGHT)):
-            alpha[row] = alpha[row - 1] * down
-            down *= decay
-        for row in ti.static(range(_MIDDLE - 1, -1, -1)):
-            alpha[row] = alpha[row + 1] * up
-            up *= decay
+        # Two exponentials serve the whole column.
+        alpha[0] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[0] * v[0]))
+        ratio = lanes.exp(ti.min(-c * (v[0] + 0.5 * c), _STEEPEST))
+        for row in ti.static(range(1, TILE_HEIGHT)):
+            alpha[row] = alpha[row - 1] * ratio
+            ratio *= decay
     else:
         for row in ti.static(range(TILE_HEIGHT)):
             alpha[row] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[row] ** 2))
@@ -201,8 +196,10 @@ def _set_shape_moments(moments: Ref, g: Ref, splat: Ref, hit: Ref, variant: Stat
         moments[10], moments[11], moments[12] = gw.dot(u), gw.dot(v), -gw.dot(hit.q)
     else:
         # u is the same down the column, and v rises by c with each row.
-        steps, v = ti.Vector(_ROWS) - _MIDDLE, hit.v[_MIDDLE]
-        first, second = c * g.dot(steps), c * c * g.dot(steps * steps)
+        first, second, v = g[1], g[1], hit.v[0]
+        for row in ti.static(range(2, TILE_HEIGHT)):
+            first, second = first + row * g[row], second + row * row * g[row]
+        first, second = c * first, c * c * second
         moments[1], moments[2] = hit.u * moments[0], v * moments[0] + first
         moments[3], moments[4] = hit.u * moments[1], hit.u * moments[2]
         moments[5] = v * (moments[2] + first) + second

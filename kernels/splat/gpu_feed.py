@@ -11,7 +11,7 @@ from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 from rlx_splat.kernels.splat import blending, coverage, layout, view
 from rlx_splat.kernels.splat.layout import STRIPS, TILE_HEIGHT, TILE_WIDTH, TILES_PER_STRIP
-from rlx_splat.kernels.vectors import join, quotient, read_vector, write_vector
+from rlx_splat.kernels.vectors import join, quotient, read_aligned, write_vector
 
 BLOCK = lanes.WARP
 _BATCH = 64
@@ -121,19 +121,21 @@ def next_batch(
             indices[k] = stage.queue[feed.head + k * BLOCK + feed.lane & _QUEUE - 1]
             found[k, :] = layout.load_record(records, indices[k], ray)
     for k in ti.static(range(rounds)):
-        start, tiles = (k * BLOCK + feed.lane) * _stride(ray), 0
+        slot, tiles = k * BLOCK + feed.lane, 0
         if feed.head + k * BLOCK + feed.lane < feed.tail:
             splat = layout.as_record(found[k, :], ray)
             tiles = coverage.tiles_in_row(splat, feed.corner, settings, ray)
             index = ti.bit_cast(indices[k] | _MARK, ti.f32)
             write_vector(
-                stage.records, start, join(found[k, :], blending.column_decay(splat), index)
+                stage.records,
+                slot * _stride(ray),
+                join(found[k, :], blending.column_decay(splat), index),
             )
         for tile in ti.static(range(STRIPS)):
             wanted = tiles & 1 << tile != 0
             place, lengths[tile] = _place(feed, wanted, lengths[tile], stage)
             if wanted:
-                stage.turns[tile * _TURNS + place] = start
+                stage.turns[tile * _TURNS + place] = slot
     feed.head = ti.min(feed.head + _BATCH, feed.tail)
     block.sync()
     own, length = quotient(feed.lane, TILE_WIDTH), 0
@@ -141,7 +143,7 @@ def next_batch(
         length = ti.select(own == tile, lengths[tile], length)
     first = own * _TURNS
     return ti.Struct(
-        turn=first, end=first + length, start=ti.select(length > 0, stage.turns[first], 0)
+        turn=first, end=first + length, slot=ti.select(length > 0, stage.turns[first], 0)
     )
 
 
@@ -149,10 +151,10 @@ def next_batch(
 def take(cursor: Ref, ray: Static, stage: Static) -> Value:
     """The tile's next splat, its decay and its index. Past the end, it is the last one again."""
     size = ti.static(layout.record_size(ray))
-    values = read_vector(stage.records, cursor.start, size + 2)
+    values = read_aligned(stage.records, cursor.slot & _BATCH - 1, _stride(ray))
     cursor.turn += 1
     if cursor.turn < cursor.end:
-        cursor.start = stage.turns[cursor.turn]
+        cursor.slot = stage.turns[cursor.turn]
     return (
         layout.as_record(values, ray),
         values[size],

@@ -1,7 +1,7 @@
 """The GPU's schedule for building each bin's list of splats, in depth order."""
 
 from rlx_splat.kernels import block, lanes, sort
-from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, ti
+from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, Value, ti
 from rlx_splat.kernels.splat import coverage, listing, view
 from rlx_splat.kernels.splat.layout import (
     END,
@@ -30,6 +30,14 @@ def check_loops(bins: Ref) -> None:
 
 
 @ti.func
+def _read_box(boxes: Ref, index: int, count: int) -> Value:
+    found = ti.Vector([0, 0])
+    if index < count:
+        found = ti.Vector([boxes[index], boxes[count + index]])
+    return found
+
+
+@ti.func
 def _emit(
     records: Ref,
     boxes: Ref,
@@ -49,10 +57,10 @@ def _emit(
         settings = view.read_settings(packed)
         lane = thread % BLOCK
         first = ti.select(lists_fit(bins, capacity), thread - lane, count)
+        ahead = _read_box(boxes, first + lane, count)
         while first < count:
-            box, key = 0, 0
-            if first + lane < count:
-                box, key = boxes[first + lane], boxes[count + first + lane]
+            box, key = ahead
+            ahead = _read_box(boxes, first + lane + lanes.target.blocks * BLOCK, count)
             mine = coverage.unpack_box(box, settings)
             below, total = block.exclusive_sum(mine.columns * mine.rows, lane, BLOCK, scan)
             before[lane], staged[lane], staged[BLOCK + lane] = below, box, key

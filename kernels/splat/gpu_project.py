@@ -6,9 +6,11 @@ from rlx_splat.kernels.splat import listing, projection, projection_backward, vi
 from rlx_splat.kernels.splat.gpu_order import check_loops
 from rlx_splat.kernels.splat.gpu_plan import clear_bins, plan_lists
 from rlx_splat.kernels.splat.layout import record_size, write_record
-from rlx_splat.kernels.vectors import write_vector
+from rlx_splat.kernels.vectors import as_pair, write_vector
 
+_FORWARD = 64
 BLOCK = 192  # whole rows of SH gradients: 3, 12 and 48 all divide it
+_STORES = 6  # that a thread has in flight
 _WIDTHS = (3, 3, 4, 1, 3, 4)  # of the first five scene arrays, and the screen gradients
 _OFFSETS = tuple(BLOCK * sum(_WIDTHS[:k]) for k in range(7))  # where the backward stages them
 
@@ -32,13 +34,13 @@ def project(
     """Fill `records`, `boxes` (then the sort keys, in its second half) and the plan in `bins`."""
     clear_bins(bins, packed)
     size = ti.static(record_size(shading.ray))
-    ti.loop_config(block_dim=BLOCK)
-    for thread in range(lanes.target.blocks * BLOCK):
-        staged = block.shared(BLOCK * size, ti.f32)
+    ti.loop_config(block_dim=_FORWARD)
+    for thread in range(lanes.target.warps * _FORWARD):
+        staged = block.shared(_FORWARD * size, ti.f32)
         any_drawn = block.shared(1, ti.i32)
-        first = thread - thread % BLOCK
+        first = thread - thread % _FORWARD
         while first < count:
-            lane = block.afresh(thread % BLOCK, first)
+            lane = block.afresh(thread % _FORWARD, first)
             camera, settings = view.read_camera(meta), view.read_settings(packed)
             index = first + lane
             box = 0
@@ -58,29 +60,41 @@ def project(
             block.sync()
             if any_drawn[block.opaque_zero(lane)] == first:
                 block.store_rows(
-                    records, first, ti.min(count - first, BLOCK), size, staged, 0, lane, BLOCK
+                    records, first, ti.min(count - first, _FORWARD), size, staged, 0, lane, _FORWARD
                 )
             block.sync()
-            first += lanes.target.blocks * BLOCK
+            first += lanes.target.warps * _FORWARD
         check_loops(bins)
     plan_lists(bins, packed)
 
 
 @ti.func
+def _harmonic(staged: Ref, row: int, column: int, stored: Static) -> float:
+    basis = staged[_OFFSETS[6] + row * (stored | 1) + column // 3]
+    return basis * staged[_OFFSETS[4] + row * 3 + column % 3]
+
+
+@ti.func
 def _store_harmonics(
-    d_sh: Ref, first: int, rows: int, staged: Ref, lane: int, stored: Static
+    d_sh: Ref, first: int, rows: int, staged: Ref, lane: int, shading: Static
 ) -> None:
     """Multiply staged bases and colours out as they are stored. Each lane keeps to one column."""
-    width = ti.static(3 * stored)
+    width = ti.static(3 * shading.stored // (1 + shading.paired))
     together = ti.static(BLOCK // width)
-    column, row = lane % width, lane // width
-    if row < together:
-        while row < rows:
-            basis = staged[_OFFSETS[6] + row * (stored | 1) + column // 3]
-            d_sh[(first + row) * width + column] = (
-                basis * staged[_OFFSETS[4] + row * 3 + column % 3]
-            )
-            row += together
+    column, top = lane % width, lane // width
+    top = ti.select(top < together, top, rows)
+    while top < rows:
+        for offset in ti.static(range(0, _STORES * together, together)):
+            row = ti.min(top + offset, rows - 1)  # the last row may be stored again
+            place = (first + row) * width + column
+            if ti.static(shading.paired):
+                d_sh[place] = as_pair(
+                    _harmonic(staged, row, 2 * column, shading.stored),
+                    _harmonic(staged, row, 2 * column + 1, shading.stored),
+                )
+            else:
+                d_sh[place] = _harmonic(staged, row, column, shading.stored)
+        top += _STORES * together
 
 
 @ti.kernel
@@ -102,17 +116,17 @@ def project_backward(
     d_rotations: Floats,
     d_opacities: Floats,
     d_colors: Floats,
-    d_sh_coeffs: Floats,
+    d_sh_coeffs: Words,
     d_meta: Floats,
     d_screen: Floats,
 ) -> Nothing:
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.blocks * BLOCK):
         staged = block.shared(_OFFSETS[6] + BLOCK * max(shading.stored | 1, 2), ti.f32)
-        lane = thread % BLOCK
-        first = thread - lane
+        first = thread - thread % BLOCK
         d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
         while first < count:
+            lane = block.afresh(thread % BLOCK, first)
             index = first + lane
             gradient = projection_backward.no_gradient(shading)
             if index < count:
@@ -154,9 +168,10 @@ def project_backward(
             if ti.static(variant.screen):
                 block.store_rows(d_screen, first, rows, 4, staged, _OFFSETS[5], lane, BLOCK)
             if ti.static(shading.stored):
-                _store_harmonics(d_sh_coeffs, first, rows, staged, lane, shading.stored)
+                _store_harmonics(d_sh_coeffs, first, rows, staged, lane, shading)
             block.sync()
             first += lanes.target.blocks * BLOCK
+        lane = thread % BLOCK
         if thread - lane < count:
             total = block.add_up(d_camera, lane, BLOCK, staged)
             if lane < view.CAMERA_GRADIENTS:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +50,6 @@ class _Setup:
         self.shading = Shading(
             ray, stored, min(stored, (band + 1) ** 2), not dialect.grey_base, dialect.linear_scales
         )
-        self.screen = params.screen_gradients
         stepped = not ray and blending.can_step(render.alpha_cutoff, dialect.blur)
         self.variant = Variant(ray, depth, render.max_splat_steps is not None, stepped)
         self.bin_count = math.ceil(render.width / layout.BIN_WIDTH) * math.ceil(
@@ -75,10 +73,11 @@ _setup = lru_cache(maxsize=256)(_Setup)
 
 
 @dataclass
-class _Lists:
+class Lists:
     """The projected splats, and their order in each bin."""
 
     records: DeviceArray
+    boxes: DeviceArray
     bins: DeviceArray
     lists: DeviceArray = field(init=False)
     marks: DeviceArray = field(init=False)  # on the CPU only
@@ -93,15 +92,15 @@ class Frame:
     arrays: Sequence[DeviceArray]
     meta: DeviceArray
     setup: _Setup
-    drawn: _Lists | None  # the backward frees these, to make room for the gradients
+    drawn: Lists | None  # the backward frees these, to make room for the gradients
 
 
-def _operands(arrays: Sequence[DeviceArray], setup: _Setup) -> tuple[Any, ...]:
-    """The scene, as projection takes it."""
-    sh = arrays[5]
+def _as_words(arrays: Sequence[DeviceArray], setup: _Setup) -> list[DeviceArray]:
+    """A scene or its gradient, as projection takes it."""
+    words = list(arrays)
     if setup.shading.paired:
-        sh = DeviceArray(sh.block, (sh.size // 2,), _LONG)
-    return (*arrays[:5], sh, setup.count)
+        words[5] = DeviceArray(arrays[5].block, (arrays[5].size // 2,), _LONG)
+    return words
 
 
 def _entries_needed(header: np.ndarray, budget: int | None) -> int:
@@ -125,14 +124,14 @@ def _check_loops(device: Device, bins: DeviceArray) -> None:
         )
 
 
-def _draw(device: Device, frame: Frame, drawn: _Lists, boxes: DeviceArray, capacity: int) -> None:
+def _draw(device: Device, frame: Frame, drawn: Lists, capacity: int) -> None:
     """Build the lists and blend them. A GPU does neither if they outgrow `capacity`."""
     setup = frame.setup
     entries = device.empty((capacity,), np.int64)
     drawn.lists = device.empty((capacity,), np.int32)
     listing = (
         drawn.records,
-        boxes,
+        drawn.boxes,
         setup.count,
         setup.packed,
         setup.variant.ray,
@@ -172,21 +171,30 @@ def rasterize(
     bins = device.empty((rows + gpu_plan.MOST_EXTRA_PARTS,), np.int32)
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project,
-        *(*_operands(arrays, setup), meta, setup.packed, setup.shading, records, boxes, bins),
+        *(
+            *_as_words(arrays, setup),
+            count,
+            meta,
+            setup.packed,
+            setup.shading,
+            records,
+            boxes,
+            bins,
+        ),
     )
     header = bins.head_later(2)
     rgba = device.empty((*setup.size, 4))
-    drawn = _Lists(records, bins)
+    drawn = Lists(records, boxes, bins)
     frame = Frame(rgba, device.empty(setup.size) if depth else None, arrays, meta, setup, drawn)
     # A GPU goes straight on with the room that earlier frames needed, so it never waits for the
     # host to learn the count. The rare frame that needs more is drawn again.
     guess = setup.expected_entries if device.is_gpu else 0
     if guess:
-        _draw(device, frame, drawn, boxes, guess)
+        _draw(device, frame, drawn, guess)
     needed = _entries_needed(header(), setup.budget)
     setup.expect(needed)
     if needed > guess or not guess:
-        _draw(device, frame, drawn, boxes, setup.expected_entries)
+        _draw(device, frame, drawn, setup.expected_entries)
     _check_loops(device, bins)
     return frame
 
@@ -221,18 +229,23 @@ def _blend_backward(
 
 
 def rasterize_backward(
-    device: Device, frame: Frame, d_rgba: DeviceArray, d_depth: DeviceArray | None
+    device: Device,
+    frame: Frame,
+    d_rgba: DeviceArray,
+    d_depth: DeviceArray | None,
+    screen: bool = False,
 ) -> tuple[DeviceArray, ...]:
-    """The gradients of the six scene arrays, of meta, and if `params` asked, on the screen."""
+    """The gradients of the six scene arrays, of meta, and if asked, on the screen."""
     setup = frame.setup
-    variant = setup.variant._replace(depth=d_depth is not None, screen=setup.screen)
+    screen = screen or setup.params.screen_gradients
+    variant = setup.variant._replace(depth=d_depth is not None, screen=screen)
     d_meta = device.empty((META_SIZE,))
     moments = _blend_backward(device, frame, variant, d_rgba, d_depth, d_meta)
     gradients = [device.empty(array.shape) for array in frame.arrays]
-    gradients += [d_meta, device.empty((setup.count, 4)) if setup.screen else d_meta]
+    gradients += [d_meta, device.empty((setup.count, 4)) if screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
-        *(*_operands(frame.arrays, setup), frame.meta, setup.packed, setup.shading, variant),
-        *(moments, *gradients),
+        *(*_as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),
+        *(setup.shading, variant, moments, *_as_words(gradients, setup)),
     )
-    return tuple(gradients[: 7 + setup.screen])
+    return tuple(gradients[: 7 + screen])
