@@ -28,6 +28,10 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"DeviceArray({self.shape}, {self.dtype}, on {self.device})"
 
+    def __reduce__(self) -> tuple[Callable[[np.ndarray], "DeviceArray"], tuple[np.ndarray]]:
+        """Copies and pickles go through the host."""
+        return on_host, (self.numpy(),)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
@@ -74,3 +78,8 @@ class DeviceArray:
             raise RlxError(f"cannot write shape {array.shape} to an array of shape {self.shape}")
         with RUNTIME_LOCK:
             self.block.memory.write(self.block.handle, as_bytes(array))
+
+
+def on_host(array: np.ndarray) -> DeviceArray:
+    """`array` itself, until a GPU uses it."""
+    return DeviceArray(HOST_MEMORY.borrow(as_bytes(array)), array.shape, array.dtype)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels import lanes
-from rlx_splat.kernels.arrays import DeviceArray, as_bytes
+from rlx_splat.kernels.arrays import DeviceArray, as_bytes, on_host
 from rlx_splat.kernels.cuda_memory import cuda_memory
 from rlx_splat.kernels.language import ti
 from rlx_splat.kernels.launcher import Launcher
@@ -86,7 +86,7 @@ class Device:
         """`array` for kernels to read. The CPU uses it in place, so it must not change."""
         if self.is_gpu:
             return self.upload(array)
-        return DeviceArray(HOST_MEMORY.borrow(as_bytes(array)), array.shape, array.dtype)
+        return on_host(array)
 
     def _bind(self, context: Any, slot: tuple[int], array: DeviceArray) -> None:
         block = array.block

@@ -8,9 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from rlx_splat.errors import RlxError
-from rlx_splat.kernels.arrays import DeviceArray
+from rlx_splat.kernels.arrays import DeviceArray, on_host
 from rlx_splat.kernels.device import Device
-from rlx_splat.kernels.memory import HOST_MEMORY
 from rlx_splat.kernels.splat import (
     blending,
     cpu_blend,
@@ -55,10 +54,7 @@ class _Setup:
         self.bin_count = math.ceil(render.width / layout.BIN_WIDTH) * math.ceil(
             render.height / layout.BIN_HEIGHT
         )
-        packed = pack_settings(params, dialect)
-        self.packed = DeviceArray(
-            HOST_MEMORY.borrow(packed.view(np.uint8)), packed.shape, packed.dtype
-        )
+        self.packed = on_host(pack_settings(params, dialect))
         self.expected_entries = 0
 
     def expect(self, needed: int) -> None:
