@@ -199,3 +199,17 @@ def test_damaged_checkpoints(stopped):
         path.write_bytes(data)
         with pytest.raises(rs.RlxError, match=rf"checkpoint\.rlx.*{message}"):
             read_checkpoint(path)
+
+
+def test_watching_a_fit(cli, capture, finished, tmp_path, monkeypatch):
+    pytest.importorskip("viser")
+    from rlx_splat.viewer import Viewer
+
+    shown, show = [], Viewer.show
+    monkeypatch.setattr(Viewer, "wants_scene", lambda self: len(shown) < 3)
+    monkeypatch.setattr(Viewer, "show", lambda self, *args: (shown.append(args), show(self, *args)))
+    done = cli("fit", capture, "-o", "out", *OPTIONS, "--view", "--port", 0)
+    assert "watch at http://127.0.0.1:" in done.stderr
+    assert [status for _, status, _ in shown] == [f"step {n} of 100" for n in (1, 2, 3)]
+    assert not np.array_equal(*(scene.colors.numpy() for scene, _, _ in shown[:2]))
+    assert same_scene(tmp_path / "out", finished)
