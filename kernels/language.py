@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     Floats: TypeAlias = Any
     Ints: TypeAlias = Any
     Longs: TypeAlias = Any
+    FourInts: TypeAlias = Any
     Words: TypeAlias = Any
     Static: TypeAlias = Any
     Ref: TypeAlias = Any
@@ -26,6 +27,7 @@ else:
     Floats = ti.types.ndarray(ti.f32, ndim=1)
     Ints = ti.types.ndarray(ti.i32, ndim=1)
     Longs = ti.types.ndarray(ti.i64, ndim=1)
+    FourInts = ti.types.vector(4, ti.i32)
     Words = ti.types.ndarray(ndim=1)  # of the type that the array has
     Static = ti.template()  # known at compile time
     Ref = ti.template()  # a buffer, vector or struct, passed by reference

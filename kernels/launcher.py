@@ -69,7 +69,8 @@ class Launcher:
         program = self._program
         return source, program.compile_kernel(program.config(), program.get_device_caps(), source)
 
-    def launch(self, kernel: Any, args: Sequence[Any], bind: Binder) -> None:
+    def launch(self, kernel: Any, args: Sequence[Any], bind: Binder) -> Any:
+        """Returns the context, which holds anything that the kernel returns."""
         signature = self._signatures.get(kernel)
         if signature is None:
             signature = self._signatures[kernel] = _read_signature(kernel)
@@ -89,3 +90,4 @@ class Launcher:
         for position, slot in signature.reals:
             context.set_arg_float(slot, args[position])
         self._program.launch_kernel(compiled[1], context)
+        return context

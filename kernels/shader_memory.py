@@ -6,11 +6,12 @@ from weakref import WeakSet
 import numpy as np
 
 from rlx_splat.errors import RlxError
-from rlx_splat.kernels.language import Ints, Nothing, ti
+from rlx_splat.kernels.language import FourInts, Ints, Nothing, ti
 from rlx_splat.kernels.launcher import Launcher
 from rlx_splat.kernels.memory import HOST_MEMORY, Block, Memory
 
 _COPY_THREADS = 1 << 16
+_FEW_WORDS = 4
 
 
 @ti.kernel
@@ -20,6 +21,11 @@ def _copy_words(target: Ints, source: Ints, count: int) -> Nothing:
         while word < count:
             target[word] = source[word]
             word += _COPY_THREADS
+
+
+@ti.kernel
+def _first_words(source: Ints) -> FourInts:
+    return ti.Vector([source[k] for k in ti.static(range(_FEW_WORDS))])
 
 
 class ShaderMemory(Memory):
@@ -53,11 +59,10 @@ class ShaderMemory(Memory):
     def free(self, handle: Any) -> None:
         ti.sync()  # Taichi never frees an ndarray that is dropped while a launch still lists it
 
-    def _copy(self, target: Any, source: Any, count: int) -> None:
+    def _launch(self, kernel: Any, *args: Any) -> Any:
         if not self._launcher.alive:
             raise RlxError(f"this array was lost when other code restarted Taichi on {self.name}")
-        if count:
-            self._launcher.launch(_copy_words, (target, source, count), self._bind_words)
+        return self._launcher.launch(kernel, args, self._bind_words)
 
     def _bind_words(self, context: Any, slot: tuple[int], words: Any) -> None:
         if isinstance(words, np.ndarray):
@@ -68,11 +73,16 @@ class ShaderMemory(Memory):
 
     def write(self, handle: Any, data: np.ndarray) -> None:
         words = (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.int32)
-        self._copy(handle, words, len(words))
+        if len(words):
+            self._launch(_copy_words, handle, words, len(words))
 
     def read(self, handle: Any, size: int) -> np.ndarray:
         words = np.empty(-(-size // 4), np.int32)
-        self._copy(words, handle, len(words))
+        if len(words) > _FEW_WORDS:
+            self._launch(_copy_words, words, handle, len(words))
+        else:  # a return value waits for the device once, and an array twice
+            context = self._launch(_first_words, handle)
+            words[:] = [context.get_struct_ret_int((0, k)) for k in range(len(words))]
         return words.view(np.uint8)[:size]
 
     def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:

@@ -113,7 +113,7 @@ def _entries_needed(header: np.ndarray, budget: int | None) -> int:
 
 
 def _check_loops(device: Device, bins: DeviceArray) -> None:
-    if device.software and bins.head_later(layout.HEADER)()[layout.LOOPS_CUT]:
+    if device.software and bins.head_later(layout.LOOPS_CUT + 1)()[layout.LOOPS_CUT]:
         raise RlxError(
             "this render is too heavy for a software Vulkan driver, which cuts long loops short; "
             "use device cpu"
