@@ -22,6 +22,7 @@ from rlx_splat.fit.poses import posed_capture
 from rlx_splat.fit.progress import FitProgress, FitResult, OnProgress
 from rlx_splat.fit.settings import Settings
 from rlx_splat.fit.state import FitState
+from rlx_splat.framing import viewpoint_among
 from rlx_splat.io.capture import load_capture
 from rlx_splat.io.files import PathLike
 from rlx_splat.io.scene_files import load_scene, save_scene
@@ -105,6 +106,7 @@ def fit_scene(
     try:
         report(FitProgress("scoring"))
         scene = _finished_scene(state, scene_origin(training))
+        scene.viewpoint = viewpoint_among(training, scene)
         metrics = _score(scene, training, held_out, device, folder) | {
             "splats": len(scene),
             "steps": state.step,

@@ -20,7 +20,7 @@ from rlx_splat.meta import META_SIZE, render_meta
 from rlx_splat.params import RenderParams
 from rlx_splat.scene import SH_COUNTS
 
-_SMALLEST_SIDE = 96  # photos are not shrunk below this
+_SMALLEST_SIDE = 64  # photos are not shrunk below this
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
 _BLACK = 0.0, 0.0, 0.0
 
