@@ -48,7 +48,8 @@ def _each(g: Graph, ops: str, *operands: Any) -> list[Node]:
 
 def _unary(g: Graph, x: Inputs) -> list[Node]:
     anywhere = "neg abs sign floor ceil round exp sin cos tanh erf sigmoid softplus relu silu gelu"
-    outputs = [getattr(g, op)(x(5, 7)) for op in f"{anywhere} gelu_tanh".split()]
+    outputs = [getattr(g, op)(x(5, 7)) for op in f"{anywhere} gelu_tanh expm1".split()]
+    outputs.append(g.log1p(x(5, 7, low=-0.9)))
     return [*outputs, g.log(x(5, 7, low=0.1)), g.sqrt(x(5, 7, low=0.1)), g.clip(x(5, 7), -1, 0.5)]
 
 

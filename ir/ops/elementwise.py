@@ -113,6 +113,8 @@ class ElementwiseOps(Builder):
     round = _unary("round", "f", np.rint)
     exp = _unary("exp", "f", np.exp, lambda g, x, y, d: d * y)
     log = _unary("log", "f", np.log, lambda g, x, y, d: d / x)
+    expm1 = _unary("expm1", "f", np.expm1, lambda g, x, y, d: d * g.exp(x))
+    log1p = _unary("log1p", "f", np.log1p, lambda g, x, y, d: d / (1 + x))
     sqrt = _unary("sqrt", "f", np.sqrt, lambda g, x, y, d: 0.5 * d / y)
     sin = _unary("sin", "f", np.sin, lambda g, x, y, d: d * g.cos(x))
     cos = _unary("cos", "f", np.cos, lambda g, x, y, d: -d * g.sin(x))

@@ -37,8 +37,12 @@ def _softmax(g: Graph, x: Node, axis: int) -> Node:
 
 
 def _log_softmax(g: Graph, x: Node, axis: int) -> Node:
-    shifted, total = _shifted(g, x, axis)
-    return shifted - g.log(total)
+    """The largest logit's own 1 is kept out of the sum, so that a result near zero has its digits."""
+    shifted, _ = _shifted(g, x, axis)
+    largest = g.equal(shifted, 0)
+    ties = g.sum(g.cast(largest, "int32"), axis, keepdims=True) - 1
+    others = g.sum(g.select(largest, 0, g.exp(shifted)), axis, keepdims=True)
+    return shifted - g.log1p(others + g.cast(ties, x.dtype))
 
 
 SOFTMAX = Op(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor.source import function_of
 from rlx_splat.kernels.tensor.stage import Stage
@@ -42,3 +43,16 @@ def kernel_for(program: Program) -> Any:
     """The kernel, for `Device.launch`."""
     kinds = [*map(array_kind, program.dtypes), *[ti.i32] * len(program.sizes)]
     return ti.kernel(function_of("tensor_stages", kinds, program.emit))
+
+
+def launch_strictly(device: Device, kernel: Any, *arguments: Any) -> None:
+    """Launch a kernel. If it has to be compiled first, that is without fast math.
+
+    Fast math regroups sums, and a mask such as `score + (1 - keep) * -1e38` then loses its score.
+    """
+    settings = ti.lang.impl.current_cfg()
+    usual, settings.fast_math = settings.fast_math, False
+    try:
+        device.launch(kernel, *arguments)
+    finally:
+        settings.fast_math = usual

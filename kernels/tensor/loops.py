@@ -19,16 +19,43 @@ def _accumulate(reduction: Term, total: Value, value: Value) -> None:
     assign(total, scalars.apply(REDUCTIONS[reduction.op], dtype, dtype, total, value))
 
 
-def _reduce(trace: Trace, stage: Stage, loops: Sequence[Axis], where: Term = TRUE) -> None:
-    """Run the stage's reductions through these serial loops, and make their results known."""
-    totals = [hold(trace.value(terms.neutral(part.op, part.dtype))) for part in stage.reductions]
+def _reduce(
+    trace: Trace, stage: Stage, loops: Sequence[Axis], where: Term = TRUE, ways: int = 1
+) -> None:
+    """Run the stage's reductions through these serial loops, and make their results known.
+
+    The last loop keeps `ways` separate totals, which can fill a vector or wait for memory together.
+    """
+    starts = [terms.neutral(part.op, part.dtype) for part in stage.reductions]
+    totals = [[hold(trace.value(start)) for start in starts] for _ in range(ways)]
+
+    def visit(places: Sequence[dict[str, Dim]]) -> None:
+        for place, own in zip(places, totals, strict=False):
+            rewrite = terms.rewriter(place)
+            for reduction, start, total in zip(stage.reductions, starts, own, strict=True):
+                value = trace.value(rewrite(terms.guard(where, reduction.args[0], start)))
+                _accumulate(reduction, total, value)
+
     with ExitStack() as nest:
-        for axis in loops:
+        for axis in loops[: -1 if ways > 1 else None]:
             nest.enter_context(trace.loop(axis))
-        with trace.when(where):
-            for reduction, total in zip(stage.reductions, totals, strict=True):
-                _accumulate(reduction, total, trace.value(reduction.args[0]))
-    trace.known.update(zip(stage.reductions, totals, strict=True))
+        if ways == 1:
+            visit([{}])
+        else:
+            name, extent = loops[-1]
+            groups, rest = Axis(name, extent // ways), Axis(name, extent % ways)
+            with trace.loop(groups):
+                visit([{name: groups.position * ways + way} for way in range(ways)])
+            if rest.extent != 0:
+                with trace.loop(rest):
+                    visit([{name: groups.extent * ways + rest.position}])
+    while len(totals) > 1:
+        half = len(totals) // 2
+        for kept, spent in zip(totals[:half], totals[half:], strict=True):
+            for reduction, total, value in zip(stage.reductions, kept, spent, strict=True):
+                _accumulate(reduction, total, value)
+        totals = totals[:half]
+    trace.known.update(zip(stage.reductions, totals[0], strict=True))
 
 
 @dataclass(frozen=True)
@@ -38,6 +65,7 @@ class CpuLoops:
     workers: int
     inner: int
     vectorised: bool
+    ways: int = 1
 
     def emit(self, trace: Trace, stage: Stage) -> None:
         cut = len(stage.axes) - self.inner
@@ -48,7 +76,7 @@ class CpuLoops:
             with ExitStack() as nest:
                 for axis in stage.axes[cut:]:
                     nest.enter_context(trace.loop(axis))
-                _reduce(trace, stage, stage.over)
+                _reduce(trace, stage, stage.over, ways=self.ways)
                 trace.store(stage.stores)
 
         trace.cores(task, self.workers, self.vectorised, work)
@@ -64,6 +92,7 @@ class GpuLoops:
     threads: int = 128
     lanes: int = 1
     adjacent: bool = True
+    ways: int = 1
 
     def emit(self, trace: Trace, stage: Stage) -> None:
         teams = self.threads // self.lanes
@@ -89,10 +118,10 @@ class GpuLoops:
             trace.known[item.name] = trace.index(item_position)
             if self.lanes == 1:
                 with trace.when(live):
-                    _reduce(trace, stage, loops)
+                    _reduce(trace, stage, loops, ways=self.ways)
                     trace.store(stage.stores)
                 return
-            _reduce(trace, stage, loops, terms.both(live, within))
+            _reduce(trace, stage, loops, terms.both(live, within), self.ways)
             self._join_lanes(trace, stage.reductions, rows, thread.position, lane)
             with trace.when(terms.both(live, terms.at_least(0, lane))):
                 trace.store(stage.stores)

@@ -1,6 +1,6 @@
 """The scalar ops, as functions that Taichi traces. Bools are 32-bit integers, 0 or 1.
 
-Taichi compiles with fast math, so NaN and infinity are recognised by their bits.
+Shader compilers may assume that floats are finite, so NaN and infinity are recognised by their bits.
 """
 
 import math
@@ -60,7 +60,7 @@ def _exp(x: Value) -> Value:
         return ti.exp(x)
     x = hold(x)
     root = hold(lanes.exp(ti.min(0.5 * x, 60.0)))
-    return ti.select(_isnan(x), x, root * root)
+    return ti.select(_isnan(x), x, ti.select(x == 0, 1.0, root * root))
 
 
 def _sigmoid(x: Value) -> Value:
@@ -68,12 +68,20 @@ def _sigmoid(x: Value) -> Value:
     return ti.select(x >= 0, 1.0, small) / (1 + small)
 
 
+def _log1p_near_zero(x: Value) -> Value:
+    """From -1/2 to 1, as twice an artanh, which keeps its digits when `x` is tiny."""
+    ratio = hold(x / (2 + x))
+    return ratio * _polynomial(hold(ratio * ratio), tuple(2 / n for n in range(15, 0, -2)))
+
+
+def _expm1(x: Value) -> Value:
+    series = x * _polynomial(x, tuple(1 / math.factorial(n) for n in range(8, 0, -1)))
+    return ti.select(abs(x) < 0.5, series, _exp(x) - 1)
+
+
 def _softplus(x: Value) -> Value:
     small = hold(_exp(-abs(x)))
-    # log(1 + small) as twice an artanh, which keeps its digits when `small` is tiny.
-    ratio = hold(small / (2 + small))
-    series = _polynomial(hold(ratio * ratio), tuple(2 / n for n in range(15, 0, -2)))
-    return ti.max(x, 0.0) + ratio * series
+    return ti.max(x, 0.0) + _log1p_near_zero(small)
 
 
 def _tanh(x: Value) -> Value:
@@ -138,6 +146,13 @@ def _integer_mod(a: Value, b: Value) -> Value:
     return ti.select(b == 0, 0, ti.select((rest != 0) & ((rest ^ b) < 0), rest + b, rest))
 
 
+def _float_mod(a: Value, b: Value) -> Value:
+    beyond = (_magnitude_bits(b) == _INFINITY) & (_magnitude_bits(a) < _INFINITY)
+    return ti.select(
+        beyond, ti.select((a != 0) & ((a < 0) != (b < 0)), b, a), a - b * ti.floor(a / b)
+    )
+
+
 def _keeping_nan(pick: Callable) -> Callable:
     return lambda a, b: ti.select(_isnan(a) | (pick(a, b) & (_isnan(b) == 0)), a, b)
 
@@ -176,7 +191,9 @@ _FLOAT_OPS: dict[str, Callable] = {
     "ceil": ti.ceil,
     "round": _round,
     "exp": _exp,
+    "expm1": _expm1,
     "log": ti.log,
+    "log1p": lambda x: ti.select(abs(x) < 0.5, _log1p_near_zero(x), ti.log(1 + x)),
     "sqrt": ti.sqrt,
     "sin": ti.sin,
     "cos": ti.cos,
@@ -190,7 +207,7 @@ _FLOAT_OPS: dict[str, Callable] = {
     "isnan": lambda x: _truth(_isnan(x)),
     "isinf": lambda x: _truth(_magnitude_bits(x) == _INFINITY),
     "div": operator.truediv,
-    "mod": lambda a, b: a - b * ti.floor(a / b),
+    "mod": _float_mod,
     "pow": _float_power,
     "minimum": _keeping_nan(operator.le),
     "maximum": _keeping_nan(operator.ge),

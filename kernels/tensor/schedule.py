@@ -20,10 +20,11 @@ from rlx_splat.kernels.tensor.stage import (
     stride,
     unroll,
 )
+from rlx_splat.kernels.tensor.terms import Term
 from rlx_splat.kernels.tensor.tiling import Operand, Problem, best_tiling
 from rlx_splat.symbolic import Dim, product, symbols_in, terms_of, value_of
 
-_BUSY_THREADS = 1 << 16  # enough to fill a large GPU
+_BUSY_THREADS = 1 << 18  # enough to fill a large GPU
 _LEAST_TILED = 1 << 21  # products; fewer are done by the time that a launch takes anyway
 _LEAST_FOR_BLAS = 1 << 17
 _MOST_WRITTEN_FOR_BLAS = 1 << 28
@@ -54,6 +55,17 @@ class Scheduler:
         """Whether a factor lies in memory along the summed axes, more than along its own."""
         summed, own = (self.about(run_length(factor.value, a)) for a in (stage.over, factor.axes))
         return summed > own
+
+    def reduces_along_memory(self, stage: Stage) -> bool:
+        """Whether the load that covers the most elements runs along the last reduced axis."""
+
+        def rank(load: Term) -> tuple[int, bool]:
+            names = terms.names_in(load)
+            covered = product(axis.extent for axis in stage.axes + stage.over if axis.name in names)
+            return self.about(covered), stride(load.args[1], stage.over[-1]) == 1
+
+        loads = [part for part in terms.walk(stage.reductions) if part.op == "load"]
+        return max(map(rank, loads), default=(0, False))[1]
 
 
 class GpuScheduler(Scheduler):
@@ -90,15 +102,17 @@ class GpuScheduler(Scheduler):
 
     def _in_lanes(self, stage: Stage) -> list[Any]:
         size, depth = self.about(stage.size), self.about(stage.depth)
-        adjacent = size < 8 or _runs_through_memory(stage, stage.over[-1])
+        adjacent = size < 8 or self.reduces_along_memory(stage)
         stage = flatten_reduction(stage)
         wanted = max(_BUSY_THREADS // size, 32 if adjacent else 1, depth // 1024)
-        lanes = _power_of_two_below(min(wanted, depth // 2, 256 if adjacent else 32))
-        if depth > 64 * lanes and wanted >= 4 * lanes:
-            length = lanes * max(8, _power_of_two_below(depth / wanted / 4))
-            first, second = split_reduction(stage, length)
-            return [replace(first, schedule=GpuLoops(256, lanes, adjacent)), *self.schedule(second)]
-        return [replace(stage, schedule=GpuLoops(256, lanes, adjacent))]
+        lanes = _power_of_two_below(min(wanted, depth // 4, 256 if adjacent else 32))
+        later = []
+        if depth > 64 * lanes and wanted >= 4 * lanes and size * depth > _BUSY_THREADS:
+            length = lanes * max(8, _power_of_two_below(depth / wanted))
+            (stage, second), depth = split_reduction(stage, length), length
+            later = self.schedule(second)
+        ways = 4 if depth >= 8 * lanes else 1
+        return [replace(stage, schedule=GpuLoops(256, lanes, adjacent, ways)), *later]
 
 
 class CpuScheduler(Scheduler):
@@ -121,15 +135,18 @@ class CpuScheduler(Scheduler):
             first, second = split_reduction(stage, _power_of_two_below(_LONGEST_CPU_SUM / inner))
             return [*self.schedule(first), *self.schedule(second)]
         work = self.about(stage.size * stage.depth) * len(stage.parts)
-        if work >= _LEAST_UNROLLED and stage.axes:
-            stage = _unrolled_for_vectors(stage)
+        vectorised = work >= _LEAST_UNROLLED
+        along = vectorised and bool(stage.over) and self.reduces_along_memory(stage)
+        if vectorised and stage.axes:
+            stage = _unrolled_for_vectors(stage, along)
         cores = ti.lang.impl.current_cfg().cpu_max_num_threads
         workers = max(1, min(cores, work // _CPU_WORK_PER_WORKER))
         inner, tasks = 0, self.about(stage.size)
         for axis in reversed(stage.axes[1:]):
             tasks //= self.about(axis.extent)
             inner += tasks >= 4 * workers or workers == 1
-        return [replace(stage, schedule=CpuLoops(workers, inner, work >= _LEAST_UNROLLED))]
+        ways = min(16, _power_of_two_below(self.about(stage.over[-1].extent) / 2)) if along else 1
+        return [replace(stage, schedule=CpuLoops(workers, inner, vectorised, ways))]
 
     def _suits_blas(self, stage: Stage, found: Product) -> bool:
         """Writing a factor out pays only if each of its elements is then used several times."""
@@ -143,15 +160,14 @@ class CpuScheduler(Scheduler):
         return bool(found.right.axes) and products >= max(_LEAST_FOR_BLAS, 2048 * batch)
 
 
-def _unrolled_for_vectors(stage: Stage) -> Stage:
+def _unrolled_for_vectors(stage: Stage, along: bool) -> Stage:
     """Write out a few steps of the last axis, where LLVM could not vectorise its loop as it is."""
     axis = stage.axes[-1]
     most = min(_MOST_UNROLLED_TERMS // len(stage.parts), 32)
     if not isinstance(axis.extent, int):
         return stage
     if stage.over:
-        across = not _runs_through_memory(stage, stage.over[-1]) or stage.over[-1].extent == 1
-        factors = [16, 8, 4, axis.extent] if across else []
+        factors = [] if along else [16, 8, 4, axis.extent]
     else:
         factors = [axis.extent, _period(stage, axis)]
     factor = next((n for n in factors if 1 < n <= most and axis.extent % n == 0), None)
@@ -168,9 +184,3 @@ def _period(stage: Stage, axis: Axis) -> int:
         and axis.name in {x.name for x in symbols_in(atom.dividend)}
     ]
     return math.lcm(*divisors)
-
-
-def _runs_through_memory(stage: Stage, axis: Axis) -> bool:
-    """Whether some load inside a reduction steps by one element along the axis."""
-    loads = [part for part in terms.walk(stage.reductions) if part.op == "load"]
-    return any(stride(part.args[1], axis) == 1 for part in loads)

@@ -20,7 +20,7 @@ from rlx_splat.ir.shapes import resolve
 from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.tensor.blas import BlasProduct
-from rlx_splat.kernels.tensor.kernel import kernel_for
+from rlx_splat.kernels.tensor.kernel import kernel_for, launch_strictly
 from rlx_splat.kernels.tensor.schedule import CpuScheduler, GpuScheduler
 from rlx_splat.kernels.tensor.stage import Stage
 from rlx_splat.kernels.tensor.terms import Buffer
@@ -191,6 +191,6 @@ class _Planner(NamedTuple):
         def step(device: Device, values: list[Any]) -> None:
             for slot, shape, dtype in made:
                 values[slot] = device.empty(shape, dtype)
-            device.launch(kernel, *[values[slot] for slot in arrays], *numbers)
+            launch_strictly(device, kernel, *[values[slot] for slot in arrays], *numbers)
 
         return step

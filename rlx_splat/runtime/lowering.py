@@ -15,7 +15,9 @@ from rlx_splat.ir.builder import CONSTANT, RESULT
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import Node, ancestors
 from rlx_splat.ir.ops.control import DRIVERS
-from rlx_splat.ir.ops.layout import RESHAPE
+from rlx_splat.ir.ops.layout import RESHAPE, TRANSPOSE
+from rlx_splat.ir.ops.products import EINSUM
+from rlx_splat.ir.ops.windows import WINDOWS
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.stage import Stage, Store, flat_position, make_axes, positions
 from rlx_splat.kernels.tensor.terms import Buffer, Term
@@ -27,7 +29,7 @@ _MOST_TERMS, _MOST_BUFFERS = 200, 8  # in a formula that others build on
 _MOST_REPEATED_TERMS = 8  # in a formula that is computed again wherever it is needed
 _DEEPEST_FORMULA = 40  # formulas call each other, and Python's stack is short
 _SLOW = {"exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "silu", "gelu"}
-_SLOW |= {"gelu_tanh", "pow", "sqrt", "div", "mod"}
+_SLOW |= {"gelu_tanh", "expm1", "log1p", "pow", "sqrt", "div", "mod"}
 _FREE = {"integer", "at_least", "logical_and", "guard"}  # index arithmetic
 
 
@@ -54,12 +56,14 @@ class Lowering:
         order = ancestors(graph.roots)
         users = Counter(source for node in order for source in set(node.inputs))
         whole = {*graph.roots, *(x for node in order if _is_call(node) for x in node.inputs)}
+        reused = _reused(order)
         for node in order:
             if node not in self._buffers:
                 self._lower(node)
             if node in self._formulas and node not in self._buffers:
                 deep = self._depths.get(node, 0) > _DEEPEST_FORMULA
-                if node in whole or deep or not fusing or not self._is_cheap(node, users[node] > 1):
+                loads = 1 if node in reused else 2 if users[node] > 1 else None
+                if node in whole or deep or not fusing or not self._is_cheap(node, loads):
                     self.buffer(node)
         self.results: list[Buffer] = []
         for root in graph.roots:
@@ -71,7 +75,7 @@ class Lowering:
     def read(self, node: Node, *, repeatedly: bool = False) -> Formula:
         """A formula for the node's elements. Say if each will be needed several times."""
         inlined = node in self._formulas and (node not in self._buffers or node.op is CONSTANT)
-        if inlined and (not repeatedly or self._is_cheap(node, repeatedly)):
+        if inlined and (not repeatedly or self._is_cheap(node, loads=1)):
             return self._formulas[node]
         buffer = self.buffer(node)
         return lambda index: terms.load(buffer, ravel(index, node.shape))
@@ -116,14 +120,15 @@ class Lowering:
         """The terms that it takes to compute one element."""
         return terms.walk([self.read(node)(positions(make_axes("i", node.shape)))])
 
-    def _is_cheap(self, node: Node, repeated: bool) -> bool:
+    def _is_cheap(self, node: Node, loads: int | None) -> bool:
+        """Whether to compute it where it is used: several times over with `loads`, or else once."""
         parts = [part for part in self.inspect(node) if part.op != "literal"]
-        if not repeated:
+        if loads is None:
             buffers = {part.args[0] for part in parts if part.op == "load"}
             return len(parts) <= _MOST_TERMS and len(buffers) <= _MOST_BUFFERS
         ops = [part.op for part in parts if part.op not in _FREE]
         light = len(ops) <= _MOST_REPEATED_TERMS and len(parts) <= 8 * _MOST_REPEATED_TERMS
-        return light and ops.count("load") <= 1 and not _SLOW & {*ops}
+        return light and ops.count("load") <= loads and not _SLOW & {*ops}
 
     def compute(self, node: Node, how: Formula | Reduction) -> Buffer:
         """A new buffer, and a stage that fills it."""
@@ -137,6 +142,18 @@ class Lowering:
             Stage(axes, over, (Store(terms.load(buffer, flat_position(axes)), value),))
         )
         return buffer
+
+
+def _reused(order: list[Node]) -> set[Node]:
+    """The nodes whose elements a product or a window reads many times, perhaps through a view.
+
+    One that needs a buffer gets it in its own layout, where it can be another stage's epilogue.
+    """
+    reused: set[Node] = set()
+    for node in reversed(order):
+        if node.op in (EINSUM, WINDOWS) or (node in reused and node.op in (RESHAPE, TRANSPOSE)):
+            reused.update(node.inputs)
+    return reused
 
 
 def _is_call(node: Node) -> bool:
