@@ -5,7 +5,12 @@ from rlx_splat.kernels.splat import coverage, view
 from rlx_splat.kernels.splat.layout import read_record
 from rlx_splat.kernels.vectors import join, write_vector
 
-COLUMNS = {"means2d": slice(0, 2), "depths": 2, "conics": slice(3, 6), "opacities": 6}
+COLUMNS: dict[str, int | slice] = {
+    "means2d": slice(0, 2),
+    "depths": 2,
+    "conics": slice(3, 6),
+    "opacities": 6,
+}
 WIDTH = 7
 
 

@@ -84,7 +84,9 @@ def rasterization(
         picture, alpha, seen = _render(
             options, render_mode, camera, behind[view] if behind else None, scene, shade
         )
-        pictures.append(picture), alphas.append(alpha), views.append(seen)
+        pictures.append(picture)
+        alphas.append(alpha)
+        views.append(seen)
     picture, alpha = (_join(parts, 0) for parts in (pictures, alphas))
     if batch:
         picture, alpha = picture.unflatten(0, shape[:-1]), alpha.unflatten(0, shape[:-1])
