@@ -59,6 +59,12 @@ def write_vector(memory: Ref, start: int, values: Ref) -> None:
 
 
 @ti.func
+def nonzero(value: float) -> Value:
+    """True for a NaN too."""
+    return ti.bit_cast(value, ti.i32) & _MAGNITUDE != 0
+
+
+@ti.func
 def all_finite(values: Ref) -> Value:
     """Tests the bits, since the compiler assumes that no float is NaN or infinite."""
     return (ti.bit_cast(values, ti.i32) & _MAGNITUDE).max() < _INFINITY

@@ -1,4 +1,4 @@
-"""The gradients on the screen, which densification reads."""
+"""What training reads from the backward: screen gradients, and any sign of divergence."""
 
 import numpy as np
 import pytest
@@ -34,3 +34,12 @@ def test_one_splat_against_the_oracle(device):
         frame = rasterize(held, arrays, held.upload(meta), params, False)
         (found,) = rasterize_backward(held, frame, held.upload(seed), None)[-1].numpy()
     assert found == pytest.approx([*by_pixel.sum(axis=0), *abs(by_pixel).sum(axis=0)], rel=1e-4)
+
+
+def test_a_nan_in_the_loss_reaches_the_gradients(device):
+    params = rs.RenderParams(64, 64)
+    seed = np.full((64, 64, 4), np.nan, np.float32)
+    found = rs.render_backward(
+        rs.make_parity_scene(), rs.parity_camera(), params, seed, device=device
+    )
+    assert np.isnan(found.opacities).all()

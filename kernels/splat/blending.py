@@ -148,6 +148,13 @@ def empty_backward(pixel: Ref, settings: Ref, variant: Static) -> Value:
 
 
 @ti.func
+def _clipped(seed: Ref, settings: Ref) -> Value:
+    """With no limit, a NaN is kept: a loss that has diverged must not look healthy."""
+    limit = settings.gradient_clip
+    return ti.select(limit > 0, ti.math.clamp(seed, -limit, limit), seed)
+
+
+@ti.func
 def start_backward(
     d_background: Ref,
     rgba: Ref,
@@ -165,19 +172,18 @@ def start_backward(
     pixel's gradient: dimming the light behind a splat changes the loss in proportion to it.
     """
     column = empty_backward(pixel, settings, variant)
-    clip = settings.gradient_clip
     for row in ti.static(range(TILE_HEIGHT)):
         if column.transmittance[row] > 0:
             index = (pixel.y + row) * settings.size.x + pixel.x
             result = read_vector(rgba, 4 * index, 4)
-            seed = ti.math.clamp(read_vector(d_rgba, 4 * index, 4), -clip, clip)
+            seed = _clipped(read_vector(d_rgba, 4 * index, 4), settings)
             left = 1 - result.w
             d_background += left * seed.xyz
             column.behind[row] = seed.xyz.dot(result.xyz) - seed.w * left
             for k in ti.static(range(3)):
                 column.seeds[row, k] = seed[k]
             if ti.static(variant.depth):
-                d_z = ti.math.clamp(d_depth[index], -clip, clip) / ti.max(result.w, _LEAST_COVER)
+                d_z = _clipped(d_depth[index], settings) / ti.max(result.w, _LEAST_COVER)
                 column.seeds[row, 3] = d_z
                 column.behind[row] += d_z * depth[index]
     return column

@@ -31,7 +31,7 @@ from rlx_splat.kernels.splat.layout import (
     moment_count,
     read_record,
 )
-from rlx_splat.kernels.vectors import read_vector, write_vector
+from rlx_splat.kernels.vectors import nonzero, read_vector, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _TILES = STRIPS * TILES_PER_STRIP
@@ -239,7 +239,7 @@ def blend_backward(
                 first = _next_batch(first, end, column, state, settings, variant)
         for entry in range(start, end):
             for k in range(size):
-                if shares[entry * size + k] != 0:
+                if nonzero(shares[entry * size + k]):
                     ti.atomic_add(
                         moments[listed_splat(lists[entry]) * size + k], shares[entry * size + k]
                     )

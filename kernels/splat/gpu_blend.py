@@ -9,7 +9,7 @@ from rlx_splat.kernels.splat import blending, gpu_feed, view
 from rlx_splat.kernels.splat.gpu_feed import BLOCK
 from rlx_splat.kernels.splat.gpu_order import check_loops
 from rlx_splat.kernels.splat.layout import TILE_HEIGHT, moment_count
-from rlx_splat.kernels.vectors import write_vector
+from rlx_splat.kernels.vectors import nonzero, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _CLEARING_BLOCK = 256
@@ -127,7 +127,7 @@ def blend_backward(
                     sums = lanes.team_sums(share, lane, exchange)
                     for r in ti.static(range(sums.n)):
                         element = r * team + (lane & team - 1)
-                        if (element < size) & (sums[r] != 0):
+                        if (element < size) & nonzero(sums[r]):
                             ti.atomic_add(moments[index * size + element], sums[r])
             job += lanes.target.warps
         if thread // BLOCK < jobs:

@@ -39,7 +39,7 @@ def pack_settings(params: BackwardParams, dialect: Dialect) -> np.ndarray:
         min(render.max_splat_steps or _NO_LIMIT, _NO_LIMIT),
         render.footprint == "ewa_antialiased",
         math.log(params.max_anisotropy) if params.max_anisotropy else _NO_LIMIT,
-        min(params.loss_grad_clip or _NO_LIMIT, _NO_LIMIT),
+        min(params.loss_grad_clip or 0, _NO_LIMIT),
         max(dialect.blur, LEAST_BLUR),
         dialect.least_radius,
     )
