@@ -20,7 +20,7 @@ def random_params(g, scale=0.3):
 def test_tinyconv_gradients_match_pytorch(device):
     torch = pytest.importorskip("torch")
     model, functional = nn.TinyConv(), torch.nn.functional
-    assert [p.name for p in model.params] == ["conv1_w", "conv1_b", "conv2_w", "conv2_b", "fc_w", "fc_b"]
+    assert " ".join(p.name for p in model.params) == "conv1_w conv1_b conv2_w conv2_b fc_w fc_b"
     values = random_params(model.graph)
     images, labels = RANDOM(0).random((5, 1, 28, 28), np.float32), np.array([3, 0, 9, 9, 1])
     images[:, :, :9] = 0  # flat, as around a digit, so that windows tie

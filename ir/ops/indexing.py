@@ -60,7 +60,7 @@ def _scatter_reference(
 ) -> np.ndarray:
     assert isinstance(count, int)
     total = np.zeros((*values.shape[:axis], count + 1, *values.shape[axis + 1 :]), values.dtype)
-    places = list(np.indices(values.shape, sparse=True))
+    places: list[np.ndarray] = list(np.indices(values.shape, sparse=True))
     places[axis] = _or_spare(indices, count)
     np.add.at(total, tuple(places), values)
     return np.delete(total, count, axis)

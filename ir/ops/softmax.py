@@ -37,7 +37,7 @@ def _softmax(g: Graph, x: Node, axis: int) -> Node:
 
 
 def _log_softmax(g: Graph, x: Node, axis: int) -> Node:
-    """The largest logit's own 1 is kept out of the sum, so that a result near zero has its digits."""
+    """The largest logit's 1 stays out of the sum, so that a result near zero has its digits."""
     shifted, _ = _shifted(g, x, axis)
     largest = g.equal(shifted, 0)
     ties = g.sum(g.cast(largest, "int32"), axis, keepdims=True) - 1

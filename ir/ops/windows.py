@@ -47,7 +47,7 @@ def geometry(x: Node, stride: PerAxis, padding: Padding, dilation: PerAxis) -> d
     }
 
 
-def spans(kernel: Shape, dilation: Ints) -> Shape:
+def spans(kernel: Shape, dilation: Sequence[int]) -> Shape:
     """How many elements a window reaches over, along each axis."""
     return tuple((size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True))
 
@@ -93,7 +93,8 @@ def folded(v: np.ndarray, size: Ints, stride: Ints, padding: Pairs, dilation: In
     total = np.zeros((*v.shape[: -2 * count], *(n + sum(ends) for n, ends in axes)), v.dtype)
     for tap, seen in _taps(v.shape[-2 * count : -count], v.shape[-count:], stride, dilation):
         total[seen] += v[tap]
-    return total[(..., *(slice(before, before + n) for n, (before, _) in axes))]
+    inside: Any = (..., *(slice(before, before + n) for n, (before, _) in axes))
+    return total[inside]
 
 
 def placement(node: Node) -> dict[str, Any]:

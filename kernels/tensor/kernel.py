@@ -33,9 +33,9 @@ class Program:
         arrays, sizes = arguments[: len(self.dtypes)], arguments[len(self.dtypes) :]
         for stage in self.stages:
             if stage.size != 0:
-                used = {argument.number: argument for argument in (*stage.reads, *stage.writes)}
+                used: list[Any] = [*stage.reads, *stage.writes]
                 known = dict(zip(self.sizes, sizes, strict=True))
-                stage.schedule.emit(Trace({used[n]: arrays[n] for n in sorted(used)}, known), stage)
+                stage.schedule.emit(Trace({x: arrays[x.number] for x in used}, known), stage)
 
 
 @cache

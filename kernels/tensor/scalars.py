@@ -1,6 +1,6 @@
 """The scalar ops, as functions that Taichi traces. Bools are 32-bit integers, 0 or 1.
 
-Shader compilers may assume that floats are finite, so NaN and infinity are recognised by their bits.
+Shader compilers may take floats to be finite, so NaN and infinity are recognised by their bits.
 """
 
 import math

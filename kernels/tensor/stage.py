@@ -144,7 +144,7 @@ def merge_axes(stage: Stage) -> Stage:
             if complexity([substitute(index, known) for index in before]) <= complexity(before):
                 axes[place : place + 2] = [joined]
                 stage = stage.rewritten(known)
-        stage = replace(stage, **{group: tuple(axes)})  # type: ignore[arg-type]
+        stage = replace(stage, **{group: tuple(axes)})
     return stage
 
 

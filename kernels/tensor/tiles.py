@@ -160,7 +160,7 @@ class _Block:
         offset = start + level * tiles.pitch(self.sides[which]) + place
         return element(self.shared, self.trace.offset(offset))
 
-    def _loaders(self, which: int) -> list[Callable[[Dim], Callable[[Dim], None]]]:
+    def _loaders(self, which: int) -> Sequence[Callable[[Dim], Callable[[Dim], None]]]:
         """For each element of a tile that this thread loads, a function of the step."""
         side, factor, tiles = self.sides[which], self.factors[which], self.tiles
         count = side.length * tiles.depth
@@ -179,7 +179,7 @@ class _Block:
                 known[place] = self.batch | spread(position, factor.axes)
             wanted = terms.inside(item, count)
             loaders.append(partial(self._load, which, known[place], level, place, wanted))
-        return loaders  # type: ignore[return-value]
+        return loaders
 
     def _load(
         self, which: int, known: dict[str, Dim], level: Dim, place: Dim, wanted: Term, step: Dim
@@ -240,8 +240,8 @@ class _Block:
             with trace.loop(group):
                 stores: list[Store] = []
                 for n in range(together):
-                    item = (group.position * together + n) * self.tiles.threads + self.thread
-                    stores += self._stores(n, turn.position * rows, item, count)
+                    result = (group.position * together + n) * self.tiles.threads + self.thread
+                    stores += self._stores(n, turn.position * rows, result, count)
                 trace.store(stores)
             sync()
 

@@ -84,7 +84,7 @@ class Importer:
         self.values.update(zip(node.output, results, strict=False))
 
     def inner(self, g: Graph, captured: Sequence[str], leaves: Sequence[Node]) -> Importer:
-        """An importer for a subgraph, whose `leaves` stand for the `captured` values of this one."""
+        """An importer for a subgraph, whose `leaves` stand for the `captured` values here."""
         outer = {leaf: self.values[name] for name, leaf in zip(captured, leaves, strict=True)}
 
         def leaf_value(leaf: Node) -> np.ndarray:

@@ -26,7 +26,7 @@ _SMALLEST_PARAM = 2  # elements; a float initializer of fewer is a constant
 
 
 class TensorInfo(NamedTuple):
-    """`shape` has None for a dynamic dimension, and is None if the model leaves even the rank open."""
+    """`shape` has None for a dynamic dimension, and is None if even the rank is open."""
 
     name: str
     dtype: np.dtype | None
@@ -185,7 +185,7 @@ class OnnxModel:
             shape = (
                 _symbolic_shape(info, value, symbols) if feeds is None else feeds[info.name].shape
             )
-            g.input(info.name, shape, info.dtype)
+            g.input(info.name, shape, np.dtype(info.dtype))
         for name, array in self._stored.items():
             if array.dtype.kind == "f" and array.size >= _SMALLEST_PARAM:
                 g.param(name, array.shape)

@@ -28,10 +28,10 @@ def checked(leaf: Node, value: ArrayLike | DeviceArray) -> np.ndarray | DeviceAr
 
 
 class IndexInput(NamedTuple):
-    """An input whose values pick among `count` elements."""
+    """An input whose values pick among `size` elements."""
 
     name: str
-    count: Dim
+    size: Dim
     wraps: bool
 
 

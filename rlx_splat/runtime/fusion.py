@@ -9,6 +9,7 @@ from rlx_splat.runtime.lowering import Call
 
 _MOST_BUFFERS = 20
 _MOST_TERMS = 500
+_DEEPEST_TERM = 100  # terms are walked recursively, and Python's stack is short
 _NEAR = 4  # how many stages back a sibling is looked for
 
 
@@ -45,9 +46,16 @@ def _merge(host: Stage | Call, guest: Stage | Call) -> Stage | None:
     values = {store.place: store.value for store in host.stores}
     known = spread(flat_position(host.axes), guest.axes)
     moved = guest.rewritten(known, lambda part: values.get(part, part))
-    if not written.isdisjoint(moved.reads):
+    if not written.isdisjoint(moved.reads) or _nesting(moved) > _DEEPEST_TERM:
         return None
     return replace(host, stores=host.stores + moved.stores)
+
+
+def _nesting(stage: Stage) -> int:
+    depths: dict[object, int] = {}
+    for part in stage.parts:
+        depths[part] = 1 + max(depths.get(arg, 0) for arg in part.args)
+    return max(depths.values())
 
 
 def _without_dead_stores(work: list[Stage | Call], results: Sequence[Buffer]) -> list[Stage | Call]:

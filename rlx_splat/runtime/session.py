@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlx_splat.errors import RlxError
-from rlx_splat.ir.builder import PARAM
+from rlx_splat.ir.builder import INPUT, PARAM
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import Node
 from rlx_splat.ir.ops.indexing import check_range
 from rlx_splat.ir.shapes import bind
 from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.devices import use_device
+from rlx_splat.kernels.memory import RUNTIME_LOCK
 from rlx_splat.runtime.feeds import checked, index_inputs
+from rlx_splat.runtime.state import ParamValues, join_params
 from rlx_splat.runtime.subgraphs import SubgraphCache
 from rlx_splat.symbolic import value_of
 
@@ -63,15 +65,18 @@ class Executable:
         from rlx_splat.runtime.compiled import CompiledGraph
 
         self.device = device
+        self.graph = graph.rebuild()[0]
+        runnable, joined = join_params(self.graph) if passes else (self.graph, [])
+        subgraphs = SubgraphCache(device) if subgraphs is None else subgraphs
         with use_device(device) as held:
-            self.compiled = CompiledGraph(
-                graph, held, SubgraphCache(device) if subgraphs is None else subgraphs, passes
-            )
-        self.graph = self.compiled.graph
-        self._leaves = list(self.graph.leaves.values())
-        self._input_count = len(self.graph.inputs)
+            self.compiled = CompiledGraph(runnable, held, subgraphs, passes)
+        self._leaves = [
+            (name, leaf if leaf.op is INPUT else None) for name, leaf in runnable.leaves.items()
+        ]
+        self._updated = list(runnable.updates)
+        self._input_count = len(graph.inputs)
         self._index_inputs = index_inputs(graph)
-        self._params: dict[str, DeviceArray] = {}
+        self._params = ParamValues(device, joined)
         self.set_params(graph.initial)
 
     def set_param(self, name: str, value: ArrayLike | DeviceArray) -> None:
@@ -80,8 +85,8 @@ class Executable:
         array = checked(leaf, value)
         bind([leaf], [array.shape])
         with use_device(self.device) as device:
-            self._params[leaf.name] = (
-                device.upload(array) if isinstance(array, np.ndarray) else array
+            self._params.set(
+                leaf.name, device.upload(array) if isinstance(array, np.ndarray) else array
             )
 
     def set_params(self, values: Feeds) -> None:
@@ -92,12 +97,14 @@ class Executable:
 
     def get_param(self, name: str, *, on_device: bool = False) -> Any:
         """A parameter's value now, as a NumPy array or a DeviceArray."""
-        array = self._value(self._param(name))
+        with RUNTIME_LOCK:
+            array = self._params.get(self._param(name).name)
         return array if on_device else array.numpy()
 
     def get_params(self, *, on_device: bool = False) -> dict[str, Any]:
         """Every parameter that has a value, in the form that `set_params` takes."""
-        return {name: self.get_param(name, on_device=on_device) for name in self._params}
+        names = [param.name for param in self.graph.params if param.name in self._params]
+        return {name: self.get_param(name, on_device=on_device) for name in names}
 
     @overload
     def run(self, feeds: Feeds | None = None, *, on_device: Literal[True]) -> list[DeviceArray]: ...
@@ -106,25 +113,24 @@ class Executable:
     def run(self, feeds: Feeds | None = None, *, on_device: bool = False) -> list[Any]:
         """The outputs for these inputs: NumPy arrays, or with `on_device`, DeviceArrays."""
         feeds = {} if feeds is None else feeds
-        if not isinstance(feeds, dict | Mapping) or len(feeds) != self._input_count:
+        if not isinstance(feeds, (dict, Mapping)) or len(feeds) != self._input_count:
             raise self._feeds_error(feeds)
         with use_device(self.device) as device:
-            leaves = [self._feed(device, leaf, feeds) for leaf in self._leaves]
+            leaves = [
+                self._params.get(name) if leaf is None else self._input(device, name, leaf, feeds)
+                for name, leaf in self._leaves
+            ]
             for name, count, wraps in self._index_inputs:
                 if not isinstance(indices := feeds[name], DeviceArray):
                     count = value_of(count, self.compiled.plan_for(leaves).sizes)
                     check_range(f"input {name!r}", np.asarray(indices), count, wraps=wraps)
             results = self.compiled.run(device, leaves)
-            if self.graph.updates:
-                count = len(self.graph.outputs)
-                self._params.update(zip(self.graph.updates, results[count:], strict=True))
-                del results[count:]
+            for name in reversed(self._updated):
+                self._params.arrays[name] = results.pop()
             return results if on_device else [result.numpy() for result in results]
 
-    def _feed(self, device: Device, leaf: Node, feeds: Feeds) -> DeviceArray:
-        if leaf.op is PARAM:
-            return self._value(leaf)
-        value = feeds.get(leaf.attrs["name"])
+    def _input(self, device: Device, name: str, leaf: Node, feeds: Feeds) -> DeviceArray:
+        value = feeds.get(name)
         if value is None:
             raise self._feeds_error(feeds)
         array = checked(leaf, value)
@@ -135,12 +141,6 @@ class Executable:
         if leaf.op is not PARAM:
             raise RlxError(f"{name!r} is an input, not a parameter; pass it to run")
         return leaf
-
-    def _value(self, param: Node) -> DeviceArray:
-        array = self._params.get(param.attrs["name"])
-        if array is None:
-            raise RlxError(f"parameter {param.name!r} has no value; call set_param first")
-        return array
 
     def _feeds_error(self, feeds: object) -> RlxError:
         names = [leaf.name for leaf in self.graph.inputs]

@@ -1,5 +1,6 @@
 """Resize, one axis at a time. Which elements to mix, and how much of each, is worked out here."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from rlx_splat.ir.shapes import as_axes
 from rlx_splat.onnx.importer import Importer
 from rlx_splat.onnx.ops import converts
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -38,8 +39,9 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 
 
 def _mixed(g: Graph, x: Node, axis: int, taps: np.ndarray, weights: np.ndarray) -> Node:
+    """The weighted mean of the elements at `taps`, for each new element."""
     weights = weights / weights.sum(0)
-    picked = g.gather(x, taps.clip(0, x.shape[axis] - 1).astype(np.int32), axis)
+    picked = g.gather(x, taps.astype(np.int32), axis)
     return g.sum(picked * weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis)), axis)
 
 
@@ -91,7 +93,7 @@ def _resize(
             np.maximum(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coeff_a)
         )
         outside = bool(exclude_outside) & ((taps < 0) | (taps >= size))
-        x = _mixed(c.g, x, axis, taps, np.where(outside, 0, weights))
+        x = _mixed(c.g, x, axis, taps.clip(0, size - 1), np.where(outside, 0, weights))
     return x
 
 
