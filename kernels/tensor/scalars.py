@@ -19,7 +19,7 @@ STORED_AS = {**COMPUTED_AS, BOOL: ti.u8}
 
 Expr = ti.lang.expr.Expr
 
-_INFINITY = 0x7F800000
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000
 # Abramowitz and Stegun 7.1.26, highest power first; the absolute error is 1.5e-7.
 _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
@@ -44,7 +44,7 @@ def _magnitude_bits(x: Value) -> Value:
 
 
 def _isnan(x: Value) -> Value:
-    return _magnitude_bits(x) > _INFINITY
+    return (x == x) == 0 if lanes.target.name == "cpu" else _magnitude_bits(x) > _INFINITY
 
 
 def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
@@ -154,7 +154,13 @@ def _float_mod(a: Value, b: Value) -> Value:
 
 
 def _keeping_nan(pick: Callable) -> Callable:
-    return lambda a, b: ti.select(_isnan(a) | (pick(a, b) & (_isnan(b) == 0)), a, b)
+    """A CPU has one instruction for this choice, and would need a branch for any other."""
+
+    def extreme(a: Value, b: Value) -> Value:
+        spoilt = ti.select(_isnan(a) | _isnan(b), _NAN, 0)
+        return ti.bit_cast(ti.bit_cast(ti.select(pick(a, b), a, b), ti.i32) | spoilt, ti.f32)
+
+    return extreme
 
 
 def _comparison(compare: Callable) -> Callable:
@@ -209,8 +215,8 @@ _FLOAT_OPS: dict[str, Callable] = {
     "div": operator.truediv,
     "mod": _float_mod,
     "pow": _float_power,
-    "minimum": _keeping_nan(operator.le),
-    "maximum": _keeping_nan(operator.ge),
+    "minimum": _keeping_nan(operator.lt),
+    "maximum": _keeping_nan(operator.gt),
 }
 
 

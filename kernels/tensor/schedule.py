@@ -31,7 +31,7 @@ _MOST_WRITTEN_FOR_BLAS = 1 << 28
 _LONGEST_CPU_SUM = 4096  # longer serial sums lose digits
 _CPU_WORK_PER_WORKER = 150_000  # terms; less is not worth waking a thread for
 _LEAST_UNROLLED = 1 << 16  # terms; less is not worth a longer compile for
-_MOST_UNROLLED_TERMS = 640
+_MOST_UNROLLED_TERMS = 720
 
 
 def _power_of_two_below(value: float) -> int:

@@ -131,9 +131,10 @@ def merge_axes(stage: Stage) -> Stage:
     """Drop axes of one position, and join neighbours that every index runs through as one."""
 
     def complexity(dims: Sequence[Dim]) -> int:
-        return sum(
-            atom.kind != "symbol" for d in dims for atoms, _ in terms_of(d) for atom in atoms
-        )
+        """How many divisions it takes."""
+        found = [atom for dim in dims for atoms, _ in terms_of(dim) for atom in atoms]
+        inner = [atom.dividend for atom in found if atom.kind != "symbol"]
+        return len(inner) + complexity(inner) if inner else 0
 
     for group in ("axes", "over"):
         axes = [axis for axis in getattr(stage, group) if axis.extent != 1]
