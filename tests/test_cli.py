@@ -272,3 +272,9 @@ def test_a_mistake_is_one_line_and_writes_nothing(cli, monkeypatch, line, cause)
     assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1, result.stderr
     assert cause in result.stderr
     assert sorted(path.name for path in Path().iterdir()) == ["cameras.json", "scene.ply"]
+
+
+def test_a_name_that_the_terminal_cannot_show(python, tmp_path):
+    process = python("-m", "rlx_splat", "convert", "parity", "\u82b1.ply", PYTHONIOENCODING="ascii")
+    assert (process.returncode, process.stderr) == (0, "")
+    assert len(rs.load_scene(tmp_path / "\u82b1.ply")) == 18

@@ -164,12 +164,13 @@ def test_a_small_list_budget_is_an_error_that_gives_the_number_needed(device):
         render(variant("long_list", max_list_entries=needed - 1), device)
 
 
-def test_absent_devices_are_reported_as_absent():
+def test_absent_devices_are_reported_as_absent(monkeypatch):
+    monkeypatch.setattr("rlx_splat.parity.available_devices", lambda: ["cpu"])
     results = list(run_parity(cases=["empty_view"]))
     devices = [result.device for result in results[:: len(FOOTPRINTS)]]
     assert devices == ["cuda", "metal", "vulkan", "cpu"]
     for result in results:
-        assert result.status == ("pass" if result.device in rs.available_devices() else "absent")
+        assert result.status == ("pass" if result.device == "cpu" else "absent")
 
 
 @pytest.mark.parametrize("arguments", [{"devices": ["tpu"]}, {"cases": ["tpu"]}])

@@ -1,5 +1,6 @@
 """The `rlx-splat` command. Each subcommand has a module, and imports what is slow when it runs."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ def _without_command(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's mistake is one line on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         try:

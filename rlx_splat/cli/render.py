@@ -16,7 +16,7 @@ from rlx_splat.cli.views import ViewOptions
 from rlx_splat.errors import RlxError
 from rlx_splat.io.cameras import NamedCamera
 from rlx_splat.io.capture.finder import IMAGE_SUFFIXES as PHOTO_SUFFIXES
-from rlx_splat.io.images import IMAGE_SUFFIXES, write_image
+from rlx_splat.io.images import IMAGE_SUFFIXES, write_images
 from rlx_splat.io.video import VIDEO_SUFFIXES, check_video, write_video
 from rlx_splat.kernels.devices import resolve_device
 from rlx_splat.params import FOOTPRINTS, MAX_IMAGE_SIDE, RenderParams
@@ -110,8 +110,7 @@ def _write(
         print(output)
         return
     paths = _picture_paths(output, views)
-    for path, picture in zip(paths, pictures, strict=True):
-        write_image(path, picture)
+    write_images(paths, pictures)
     print(*paths, sep="\n")
 
 

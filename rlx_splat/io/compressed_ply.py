@@ -99,7 +99,7 @@ def write(scene: GaussianScene, file: BinaryIO) -> list[str]:
     losses = packing.position_losses(scene, decode(ply).positions)
     if scene.sh_degree:
         rest = scene.sh_coeffs[:, 1:]
-        levels = packing.to_levels(rest * (128 / _SH_LIMIT) + 127.5)
+        levels = packing.to_levels(rest, scale=128 / _SH_LIMIT, offset=127.5)
         ply["sh"] = from_columns(splat_ply.rest_columns(levels))
         losses += packing.clipping_losses("SH coefficients", rest, -_SH_LIMIT, _SH_LIMIT)
     write_ply(file, ply)

@@ -1,5 +1,9 @@
 """Writing pictures."""
 
+import os
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -20,14 +24,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 IMAGE_SUFFIXES = tuple(_OPTIONS)
 OPAQUE_SUFFIXES = (".jpg", ".jpeg")
+_MOST_ENCODERS = 8
 
 
 def to_bytes(image: ArrayLike) -> np.ndarray:
     """Display values from 0 to 1 as uint8, clipped and rounded. Bytes pass through."""
     if isinstance(image, np.ndarray) and image.dtype == np.uint8:
         return image
-    values = np.fmin(np.fmax(real_array("image", image, np.float32), 0), 1)
-    return (values * 255 + 0.5).astype(np.uint8)
+    values = np.fmax(np.atleast_1d(real_array("image", image, np.float32)), 0)
+    np.fmin(values, 1, out=values)
+    values *= 255
+    values += 0.5
+    return values.astype(np.uint8)
 
 
 def write_image(path: PathLike, array: ArrayLike) -> None:
@@ -59,3 +67,16 @@ def write_image(path: PathLike, array: ArrayLike) -> None:
         except ValueError as error:
             raise RlxError(str(error)) from None
         file.write(data)
+
+
+def write_images(paths: Iterable[PathLike], arrays: Iterable[ArrayLike]) -> None:
+    """`write_image` for each pair, several at a time: encoding takes far longer than a render."""
+    workers = min(os.cpu_count() or 1, _MOST_ENCODERS)
+    pending: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for path, array in zip(paths, arrays, strict=True):
+            pending.append(pool.submit(write_image, path, array))
+            if len(pending) > workers:
+                pending.popleft().result()
+        for each in pending:
+            each.result()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlx_splat.errors import RlxError
+from rlx_splat.io.ply import BLOCK_ROWS
 from rlx_splat.scene import GaussianScene, scene_shapes
 
 ALWAYS_UNPACKED_BYTES = 512 << 20
@@ -26,9 +27,15 @@ def scene_bytes(count: int, sh_count: int) -> int:
     return 4 * count * sum(int(np.prod(shape)) for shape in scene_shapes(1, sh_count))
 
 
-def to_levels(values: np.ndarray, top: int = 255) -> np.ndarray:
-    """`values` rounded, and clipped to the whole numbers from 0 to `top`."""
-    return np.rint(values).clip(0, top).astype(np.min_scalar_type(top))
+def to_levels(
+    values: np.ndarray, top: int = 255, *, scale: float | np.ndarray = 1, offset: float = 0
+) -> np.ndarray:
+    """`values * scale + offset` rounded, and clipped to the whole numbers from 0 to `top`."""
+    levels = np.empty(values.shape, np.min_scalar_type(top))
+    for start in range(0, len(values), BLOCK_ROWS):
+        block = slice(start, start + BLOCK_ROWS)
+        levels[block] = np.rint(values[block] * scale + offset).clip(0, top)
+    return levels
 
 
 def unit_quaternions(rotations: np.ndarray) -> np.ndarray:
@@ -103,13 +110,11 @@ def position_losses(scene: GaussianScene, stored: np.ndarray) -> list[str]:
 
 def clipping_losses(what: str, values: np.ndarray, low: float, high: float) -> list[str]:
     """A count of the splats with a value more than one 8-bit step outside [low, high]."""
-    if not values.size:
-        return []
     step = (high - low) / 255
+    if not values.size or low - step <= values.min() <= values.max() <= high + step:
+        return []
     rows = values.reshape(len(values), -1)
     clipped = (rows.min(axis=1) < low - step) | (rows.max(axis=1) > high + step)
-    if not clipped.any():
-        return []
     return [f"clipped the {what} of {_share(clipped)} to the range {low:.3g} to {high:.3g}"]
 
 

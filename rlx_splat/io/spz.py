@@ -19,6 +19,7 @@ from rlx_splat.scene import GaussianScene
 
 _MAGIC = b"NGSP"
 _GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _HEADER = struct.Struct("<4sIIBBBB")
 _PLAIN_HEADER_BYTES = 32
 _ANTIALIASED, _HAS_EXTENSIONS = 1, 2
@@ -218,14 +219,15 @@ def write(scene: GaussianScene, file: BinaryIO) -> list[str]:
         packing.to_levels(127.5 * (splats.dc_from_colors(colors) / _DC_RANGE + 1)),
         packing.to_levels(16 * (scene.scales + 10)),
         packing.join_bits(np.column_stack([largest, signed]), _ROTATION_BITS).astype("<u4"),
-        packing.to_levels(rest * (128 * sh_signs[: rest.shape[1]]) + 128),
+        packing.to_levels(rest, scale=128 * sh_signs[: rest.shape[1]], offset=128),
     )
     flags = _ANTIALIASED if scene.antialiased else 0
-    # Quantised splats have few repeats for a higher level to find.
-    with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream:
-        stream.write(_HEADER.pack(_MAGIC, 3, len(scene), scene.sh_degree, bits, flags, 0))
-        for each in streams:
-            stream.write(each.tobytes())
+    # Quantised splats have few repeats to search for: runs alone are faster, and pack as tightly.
+    packer = zlib.compressobj(wbits=_GZIP_WINDOW, strategy=zlib.Z_RLE)
+    header = _HEADER.pack(_MAGIC, 3, len(scene), scene.sh_degree, bits, flags, 0)
+    for data in (header, *(each.tobytes() for each in streams)):
+        file.write(packer.compress(data))
+    file.write(packer.flush())
     return losses
 
 

@@ -19,6 +19,7 @@ from rlx_splat.io.images import to_bytes
 VIDEO_SUFFIXES = (".gif", ".mp4")
 MAX_GIF_PIXELS = 1 << 29  # over all frames, as the encoder holds them in memory
 MAX_GIF_FPS = 50  # browsers slow down anything faster
+_PALETTE_SAMPLES = 1 << 17
 
 
 def check_video(path: PathLike, fps: float, pixels: int = 0) -> None:
@@ -62,13 +63,19 @@ def _checked_frames(
 
 
 def _write_gif(file: BinaryIO, frames: Iterator[np.ndarray], fps: float) -> None:
-    import imageio.v3 as iio
+    """One palette serves all frames: a palette for each is many times slower, and flickers."""
+    from PIL import Image
 
+    held = list(frames)
+    rng, share = np.random.default_rng(0), max(1, _PALETTE_SAMPLES // len(held))
+    sample = np.concatenate([rng.choice(frame.reshape(-1, 3), share) for frame in held])
+    palette = Image.fromarray(sample[None]).quantize(method=Image.Quantize.MEDIANCUT, kmeans=1)
+    images = (
+        Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in held
+    )
     duration = 10 * round(100 / fps)
-    file.write(
-        iio.imwrite(
-            "<bytes>", list(frames), plugin="pillow", extension=".gif", duration=duration, loop=0
-        )
+    next(images).save(
+        file, "GIF", save_all=True, append_images=images, duration=duration, loop=0, optimize=False
     )
 
 
