@@ -29,6 +29,7 @@ _MOVING_SECONDS = 0.04  # a frame's budget while the camera moves
 _SETTLING_SECONDS = 0.2  # how long it stands still before the full picture is drawn
 _SHRINK_FACTORS = (1, 1.5, 2, 3, 4, 6)
 _SECONDS_BETWEEN_SCENES = 0.5
+_SHARE_OF_THE_DEVICE = 0.1  # of its time, for drawing a scene that it is also training
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Viewer:
         self._background = finite_array("background", background, (3,))
         self._start = start
         self._shown: tuple[DeviceScene, Stage, str] | None = None
-        self._shown_at = -math.inf
+        self._shown_at, self._drawing_seconds = -math.inf, 0.0
         self._watchers: dict[int, _Watcher] = {}
         self._changed, self._closed = threading.Event(), threading.Event()
         self._server = start_server(host, port)
@@ -113,7 +114,8 @@ class Viewer:
 
     def wants_scene(self) -> bool:
         """For a scene that keeps changing: whether someone is watching, and due a newer one."""
-        return bool(self._watchers) and time.monotonic() > self._shown_at + _SECONDS_BETWEEN_SCENES
+        pause = max(_SECONDS_BETWEEN_SCENES, self._drawing_seconds / _SHARE_OF_THE_DEVICE)
+        return bool(self._watchers) and time.monotonic() > self._shown_at + pause
 
     def wait(self) -> None:
         """Block until Ctrl-C, or until another thread closes the viewer."""
@@ -175,7 +177,7 @@ class Viewer:
         picture = render_channel(
             scene, stage.camera(controls), params, self._background, self._device, wanted[1]
         )
-        drawing = time.perf_counter() - started
+        self._drawing_seconds = drawing = time.perf_counter() - started
         pixels = to_bytes(picture)
         watcher.client.scene.set_background_image(
             pixels if pixels.ndim == 3 else np.dstack([pixels] * 3),
