@@ -1,6 +1,6 @@
 """A render's colour, depth or alpha, as a picture to look at."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,6 @@ from rlx_splat.rendering import DeviceScene, render
 from rlx_splat.scene import GaussianScene
 
 Channel = Literal["color", "rgba", "depth", "alpha"]
-CHANNELS: tuple[Channel, ...] = get_args(Channel)
 
 _NEAR_TO_FAR = np.array([(1, 0.95, 0.6), (0.95, 0.5, 0.2), (0.6, 0.15, 0.45), (0.12, 0.08, 0.35)])
 

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 import rlx_splat as rs
 from rlx_splat.framing import viewpoint_among
 from rlx_splat.io.cameras import NamedCamera
-from tests.samples import random_scene
+from tests.samples import ply_bytes, ply_columns, random_scene
 
 SCENE = random_scene(degree=0)
 UP = np.array([0.6, 0, 0.8])
@@ -99,3 +99,12 @@ def test_render_finds_the_cameras_of_a_3dgs_model(cli):
     cli("render", path, "-o", "out.npy", "--width", 40, "--height", 30, "-d", "cpu")
     expected = rs.render_reference(SCENE, view.camera, rs.RenderParams(40, 30))[..., :3]
     assert np.abs(np.load("out.npy") - expected).mean() < 1e-4
+
+
+def test_a_nerfstudio_export_stands_on_z(cli):
+    red_on_top = replace(SCENE, colors=(SCENE.positions[:, 2:] > 0) * [[1, 0, -1]] + [0, 0, 1])
+    data = ply_bytes(ply_columns(red_on_top), before=["comment Vertical Axis: z"])
+    Path("splat.ply").write_bytes(data)
+    cli("render", "splat.ply", "-o", "out.npy", "--width", 64, "--height", 64, "-d", "cpu")
+    top, bottom = (half.sum(axis=(0, 1)) for half in np.split(np.load("out.npy"), 2))
+    assert top[0] > 5 * top[2] and bottom[2] > bottom[0]

@@ -18,15 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
+app.command(short_help="Render and fit the built-in scene.")(demo.demo)
 app.command()(render.render)
-app.command()(fit.fit)
+app.command(short_help="Fit a scene to photos.")(fit.fit)
 app.command("eval")(evaluate.evaluate)
 app.command()(view.view)
 app.command()(convert.convert)
 app.command()(info.info)
 app.command()(devices.devices)
-app.command()(parity.parity)
+app.command(short_help="Check every device against the oracles.")(parity.parity)
 
 
 @app.callback(invoke_without_command=True)

@@ -93,6 +93,11 @@ def read_layout(path: PathLike) -> dict[str, list[str]]:
     return {element.name: [each.name for each in element.properties] for element in elements}
 
 
+def read_comments(path: PathLike) -> list[str]:
+    with open_to_read(path) as file:
+        return _read_header(file)[2]
+
+
 def write_ply(file: BinaryIO, ply: Ply) -> None:
     """Write binary little-endian PLY."""
     type_names = {np.dtype(f"<{code}"): name for name, code in _CLASSIC_TYPES.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from rlx_splat.errors import RlxError
 from rlx_splat.io import compressed_ply, dot_splat, sog, splat_ply, splats, spz
 from rlx_splat.io.files import PathLike, as_path, atomic_write, naming
-from rlx_splat.io.ply import read_layout, read_ply
+from rlx_splat.io.ply import read_comments, read_layout, read_ply
 from rlx_splat.scene import GaussianScene, host_scene
 
 
@@ -103,12 +103,20 @@ def save_scene(scene: GaussianScene, path: PathLike) -> None:
 
 def unused_data(path: PathLike) -> list[str]:
     """The names of a PLY file's properties and elements that `load_scene` leaves out."""
-    source = as_path(path)
-    if source.suffix.lower() != ".ply" or source.is_dir():
+    if not _is_ply(path):
         return []
-    layout = read_layout(source)
+    layout = read_layout(path)
     others = [name for name in layout if name not in ("vertex", "chunk", "sh")]
     return splat_ply.unused_properties(layout.get("vertex", [])) + others
+
+
+def says_z_is_up(path: PathLike) -> bool:
+    """As nerfstudio's exports do. Brush writes "y" there for the usual -y, so that says nothing."""
+    return _is_ply(path) and "vertical axis: z" in map(str.lower, read_comments(path))
+
+
+def _is_ply(path: PathLike) -> bool:
+    return as_path(path).suffix.lower() == ".ply" and as_path(path).is_file()
 
 
 def _only_drawable(scene: GaussianScene, path: PathLike) -> GaussianScene:
