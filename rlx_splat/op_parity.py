@@ -80,7 +80,12 @@ def _integers(g: Graph, x: Inputs) -> list[Node]:
 def _casts(g: Graph, x: Inputs) -> list[Node]:
     dtypes = "float32", "int32", "int64", "bool"
     sources = [x(9), *(x.integers(9, low=0, high=2, dtype=dtype) for dtype in dtypes[1:])]
-    return [g.cast(source, dtype) for source in sources for dtype in dtypes]
+    widened = g.cast(x.integers(9), "int64")
+    return [
+        widened,
+        widened < 1,
+        *(g.cast(source, dtype) for source in sources for dtype in dtypes),
+    ]
 
 
 def _reductions(g: Graph, x: Inputs) -> list[Node]:

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info
 
 import rlx_splat as rs
 from rlx_splat.ir import Graph, evaluate, optimize
 from rlx_splat.ir.node import FLOAT32, ancestors
-from rlx_splat.kernels.tensor import schedule
+from rlx_splat.kernels.tensor import host_matmul, schedule
 from rlx_splat.kernels.tensor.tiles import GpuTiles, Side
 from rlx_splat.kernels.tensor.tiling import Tiling
 from rlx_splat.op_parity import (
@@ -165,3 +166,17 @@ def test_an_index_out_of_range_is_an_error_or_nan(device):
     assert gradient[:, 0].tolist() == [0, 1, 1]
     with pytest.raises(rs.RlxError, match=r"gather\(.*index 2, outside the range -2 to 1"):
         g.gather(table, [2], axis=1)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(5, 90, 200, 110), (1, 3001, 60, 70), (1, 60, 3001, 70), (1, 60, 70, 3001)]
+)
+def test_host_products_are_cut_along_any_axis(sizes):
+    (batch, rows, depth, columns), random = sizes, np.random.default_rng(0)
+    a, b = (
+        random.random((batch, *shape), np.float32) for shape in [(rows, depth), (depth, columns)]
+    )
+    out, threads = np.empty((batch, rows, columns), np.float32), threadpool_info()
+    host_matmul.matmul(a, b, out, cores=3)
+    assert array_error(out, a.astype(float) @ b) <= OP_TOLERANCE
+    assert threadpool_info() == threads

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlx_splat.kernels.tensor import terms
+from rlx_splat.kernels.tensor.host_matmul import matmul
 from rlx_splat.kernels.tensor.product import Factor, Product
 from rlx_splat.kernels.tensor.stage import (
     Axis,
@@ -18,6 +19,7 @@ from rlx_splat.kernels.tensor.stage import (
     stride,
 )
 from rlx_splat.kernels.tensor.terms import FLOAT, Buffer, Term
+from rlx_splat.kernels.tensor.trace import cpu_cores
 from rlx_splat.symbolic import Dim, Shape, never_negative, product, substitute, symbols_in, value_of
 
 
@@ -53,12 +55,8 @@ class BlasProduct(NamedTuple):
     def runner(self, sizes: Mapping[str, int]) -> Callable[..., None]:
         """A function of the three buffers' host arrays."""
         left, right, result = (view.opener(sizes) for view in self)
-
-        def run(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-            with np.errstate(all="ignore"):
-                np.matmul(left(a), right(b), out=result(out))
-
-        return run
+        cores = cpu_cores()
+        return lambda a, b, out: matmul(left(a), right(b), result(out), cores)
 
 
 def as_view(value: Term, batch: Sequence[Axis], *groups: Sequence[Axis]) -> View | None:

@@ -50,6 +50,9 @@ def launch_strictly(device: Device, kernel: Any, *arguments: Any) -> None:
 
     Fast math regroups sums, and a mask such as `score + (1 - keep) * -1e38` then loses its score.
     """
+    if (kernel,) in device.launcher.compiled:
+        device.launch(kernel, *arguments)
+        return
     settings = ti.lang.impl.current_cfg()
     usual, settings.fast_math = settings.fast_math, False
     try:

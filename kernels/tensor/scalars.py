@@ -224,5 +224,9 @@ def apply(op: str, given: np.dtype, result: np.dtype, *args: Value) -> Value:
     """An op on variables, the last of which has the type `given`."""
     if op == "cast" and result == BOOL:
         return _truth((_magnitude_bits(args[0]) if given == FLOAT else args[0]) != 0)
+    if op == "cast" and result == LONG and given != FLOAT and lanes.target.name == "vulkan":
+        # Mesa 22 gets it wrong when a number that it sees being widened is compared to a constant.
+        sign = constant(1 << 31, LONG)
+        return (ti.cast(ti.cast(args[0], ti.u32), ti.i64) ^ sign) - sign
     value = args[0] if op == "cast" else (_FLOAT_OPS if given == FLOAT else _OPS)[op](*args)
     return ti.cast(value, COMPUTED_AS[result])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rlx_splat.kernels.language import ti
+from rlx_splat.kernels.lanes import target
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.blas import BlasPlanner, as_view
 from rlx_splat.kernels.tensor.loops import CpuLoops, GpuLoops
@@ -22,14 +22,16 @@ from rlx_splat.kernels.tensor.stage import (
 )
 from rlx_splat.kernels.tensor.terms import Term
 from rlx_splat.kernels.tensor.tiling import Operand, Problem, best_tiling
+from rlx_splat.kernels.tensor.trace import cpu_cores
 from rlx_splat.symbolic import Dim, product, symbols_in, terms_of, value_of
 
 _BUSY_THREADS = 1 << 18  # enough to fill a large GPU
+_SHARED_FLOATS, _CUDA_SHARED_FLOATS = 8192, 12000  # the first is Metal's limit
 _LEAST_TILED = 1 << 21  # products; fewer are done by the time that a launch takes anyway
 _LEAST_FOR_BLAS = 1 << 17
 _MOST_WRITTEN_FOR_BLAS = 1 << 28
 _LONGEST_CPU_SUM = 4096  # longer serial sums lose digits
-_CPU_WORK_PER_WORKER = 150_000  # terms; less is not worth waking a thread for
+_CPU_WORK_PER_WORKER = 400_000  # terms; less is not worth waking a thread for
 _LEAST_UNROLLED = 1 << 16  # terms; less is not worth a longer compile for
 _MOST_UNROLLED_TERMS = 720
 
@@ -89,7 +91,10 @@ class GpuScheduler(Scheduler):
         )
         period = self.about(product(extents(stage.over[1:])))
         batch = self.about(product(extents(found.batch)))
-        return Problem(batch, left, right, self.about(stage.depth), period if period <= 32 else 1)
+        room = _CUDA_SHARED_FLOATS if target.name == "cuda" else _SHARED_FLOATS
+        return Problem(
+            batch, left, right, self.about(stage.depth), period if period <= 32 else 1, room
+        )
 
     def _tiled(self, stage: Stage, found: Product) -> list[Any]:
         tiling = best_tiling(self.problem(stage, found))
@@ -139,8 +144,7 @@ class CpuScheduler(Scheduler):
         along = vectorised and bool(stage.over) and self.reduces_along_memory(stage)
         if vectorised and stage.axes:
             stage = _unrolled_for_vectors(stage, along)
-        cores = ti.lang.impl.current_cfg().cpu_max_num_threads
-        workers = max(1, min(cores, work // _CPU_WORK_PER_WORKER))
+        workers = max(1, min(cpu_cores(), work // _CPU_WORK_PER_WORKER))
         inner, tasks = 0, self.about(stage.size)
         for axis in reversed(stage.axes[1:]):
             tasks //= self.about(axis.extent)

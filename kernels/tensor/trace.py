@@ -42,6 +42,10 @@ def element(array: Value, index: Value) -> Value:
     return ti.lang.impl.subscript(None, array, index)
 
 
+def cpu_cores() -> int:
+    return ti.lang.impl.current_cfg().cpu_max_num_threads
+
+
 def array_kind(dtype: np.dtype) -> Any:
     return ti.types.ndarray(STORED_AS[dtype], ndim=1)
 
