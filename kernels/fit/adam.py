@@ -92,7 +92,7 @@ def update(
             read_vector(d_positions, 3 * index, 3) * distance,
             read_vector(d_scales, 3 * index, 3),
             read_vector(d_rotations, 4 * index, 4),
-            (d_opacities[index] * opacities[index] + opacity_penalty * opacity) * (1 - opacity),
+            (d_opacities[index] + seen * opacity_penalty) * opacity * (1 - opacity),
             read_vector(d_colors, 3 * index, 3),
         )
         sh_step = ti.Vector([0.0] * 3)

@@ -166,7 +166,9 @@ def settle(
             opacity *= dimming
             for k in range(PARAMETERS):
                 notes[(MOMENTUM + k) * count + index] = 0.0
-        opacity = ti.math.clamp(opacity * fade, 1e-4, ti.min(most_opaque, 1 - 1e-4))
+        if notes[SEEN * count + index] > 0:
+            opacity *= fade
+        opacity = ti.math.clamp(opacity, 1e-4, ti.min(most_opaque, 1 - 1e-4))
         opacities[index] = opacity
         notes[LOGIT * count + index] = ti.log(opacity / (1 - opacity))
         notes[PULL * count + index] = 0.0

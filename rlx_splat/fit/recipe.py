@@ -32,11 +32,11 @@ class Recipe:
     hand_over_at: float = 0.25
 
     haste: float = 1.0  # multiplies every rate, so that a short fit gets as far
-    position_rate: tuple[float, float] = (3e-4, 2e-5)  # times the splat's distance
-    scale_rate: tuple[float, float] = (0.01, 0.005)
-    rotation_rate: tuple[float, float] = (0.005, 0.001)
+    position_rate: tuple[float, float] = (5e-4, 3e-5)  # times the splat's distance
+    scale_rate: tuple[float, float] = (0.03, 0.012)
+    rotation_rate: tuple[float, float] = (0.01, 0.002)
     opacity_rate: tuple[float, float] = (0.04, 0.012)
-    color_rate: tuple[float, float] = (0.003, 0.0006)
+    color_rate: tuple[float, float] = (0.005, 0.001)
     sh_rate: tuple[float, float] = (0.006, 0.0024)
     sh_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.995)
@@ -46,7 +46,7 @@ class Recipe:
     opacity_penalty: float = 0.015
     scale_penalty: float = 0.0
     smallest_pixels: float = 0.05
-    dropout: float = 0.15
+    dropout: float = 0.1
     dropout_until: float = 0.9
     clearance: float = 0.5
 
@@ -57,7 +57,7 @@ class Recipe:
     least_pull: float = 5e-4
     faintest: float = 0.02
     split: tuple[float, float, float, float] = (0.9, 0.6, 0.9, 0.7)
-    fade: float = 0.85
+    fade: float = 1.0
     resets: tuple[float, ...] = ()
     reset_to: float = 0.05
 
