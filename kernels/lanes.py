@@ -114,6 +114,12 @@ def exchange_size(block: int) -> int:
     return 1 if target.name == "cuda" else target.team * (block + 4)
 
 
+@compile_time
+def spread(count: int) -> int:
+    """How many lanes `team_sums` spreads this many sums over; the rest of the team gets copies."""
+    return 1 << int(count - 1).bit_length()
+
+
 @ti.func
 def _shuffle(value: float, distance: Static) -> float:
     bits = ti.bit_cast(value, ti.i32)
@@ -143,7 +149,7 @@ def _fold_in_shared(values: Ref, first: Static, count: Static, lane: int, exchan
     for k in ti.static(range(count)):
         exchange[k * stride + lane] = values[first + k]
     _sync_subgroup()
-    row = ti.min(member, count - 1) * stride + (lane & -target.team)
+    row = ti.min(member & spread(count) - 1, count - 1) * stride + (lane & -target.team)
     total = 0.0
     for k in ti.static(range(target.team)):
         total += exchange[row + k]
@@ -155,7 +161,8 @@ def _fold_in_shared(values: Ref, first: Static, count: Static, lane: int, exchan
 def team_sums(values: Ref, lane: int, exchange: Ref) -> Value:
     """Sum a vector over each team. The whole subgroup must call this.
 
-    Element r of the result is the sum of element `r * team + lane % team`, where that exists.
+    Element r of the result is the sum of element `r * team + lane % spread(count)`, where that
+    exists; `count` is the number of elements from `r * team` on, up to the size of a team.
     """
     sums = ti.Vector([0.0] * -(-values.n // target.team))
     for r in ti.static(range(sums.n)):

@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ _PAGE = 2 << 20
 _ALWAYS_KEPT = 256 << 20  # idle bytes that a pool may hold, however little was ever in use
 
 
+@lru_cache(maxsize=1024)
 def _block_size(size: int) -> int:
     """`size` rounded up by at most an eighth, so that near sizes share blocks."""
     step = min(max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0)), _PAGE)

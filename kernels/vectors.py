@@ -16,7 +16,7 @@ def join(*parts: Any) -> Value:
 
 
 @ti.func
-def _bounded(start: int, size: Static) -> int:
+def bounded(start: int, size: Static) -> int:
     """`start`, in a form that shows the compiler that no offset overflows it.
 
     A run of accesses then shares one address, and each saves two instructions.
@@ -26,7 +26,7 @@ def _bounded(start: int, size: Static) -> int:
 
 @ti.func
 def read_vector(memory: Ref, start: int, size: Static) -> Value:
-    first = _bounded(start, size)
+    first = bounded(start, size)
     return ti.Vector([memory[first + k] for k in ti.static(range(size))])
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import rlx_splat as rs
 from rlx_splat.kernels.devices import use_device
+from rlx_splat.kernels.splat.describe import COLUMNS, WIDTH, describe
 from rlx_splat.kernels.splat.rasterizer import rasterize, rasterize_backward
 from rlx_splat.meta import PINHOLE
 from rlx_splat.reference import backward_reference
@@ -43,3 +44,23 @@ def test_a_nan_in_the_loss_reaches_the_gradients(device):
         rs.make_parity_scene(), rs.parity_camera(), params, seed, device=device
     )
     assert np.isnan(found.opacities).all()
+
+
+def test_projected_splats_are_described(device):
+    """The parity scene's splats are round: 0.04 wide, and seen from z = 4 with 60 degrees."""
+    scene, params = rs.make_parity_scene(), rs.BackwardParams(rs.RenderParams(64, 64))
+    meta = rs.render_meta(rs.parity_camera(), params.render)
+    with use_device(device) as held:
+        frame = rasterize(
+            held, list(map(held.upload, scene.arrays())), held.upload(meta), params, False
+        )
+        radii, values = held.empty((18, 2), np.int32), held.empty((18, WIDTH))
+        drawn = frame.drawn
+        held.launch(describe, drawn.records, drawn.boxes, 18, frame.setup.packed, radii, values)
+    values, depths = values.numpy(), 4 - scene.positions[:, 2]
+    zoom = 32 / np.tan(np.pi / 6) / depths
+    assert values[:, COLUMNS["depths"]] == pytest.approx(depths)
+    assert values[:, 0] == pytest.approx(32 + zoom * scene.positions[:, 0], abs=1e-4)
+    variance = (0.04 * zoom) ** 2 * (1 + (scene.positions[:, 0] / depths) ** 2) + 0.3
+    reach = np.sqrt(2 * np.log(255 * scene.opacities) * variance)
+    assert np.array_equal(radii.numpy()[:, 0], np.ceil(reach))

@@ -29,6 +29,7 @@ from rlx_splat.kernels.splat.layout import (
     bin_field,
     listed_splat,
     moment_count,
+    moments_place,
     read_record,
 )
 from rlx_splat.kernels.vectors import nonzero, read_vector, write_vector
@@ -185,6 +186,7 @@ def blend_backward(
     d_rgba: Floats,
     d_depth: Floats,
     moments: Floats,
+    spacing: int,
     d_meta: Floats,
     marks: Ints,
     shares: Floats,
@@ -193,8 +195,8 @@ def blend_backward(
     size = ti.static(moment_count(variant))
     for item in range(META_SIZE):
         d_meta[item] = 0.0
-    for item in range(count * size):
-        moments[item] = 0.0
+    for item in range(count):
+        write_vector(moments, moments_place(item, spacing, variant), ti.Vector([0.0] * size))
     ti.loop_config(block_dim=1)
     for index in range(view.read_settings(packed).bin_count):
         settings = view.read_settings(packed)
@@ -238,10 +240,9 @@ def blend_backward(
                     write_vector(shares, entry * size, sums)
                 first = _next_batch(first, end, column, state, settings, variant)
         for entry in range(start, end):
+            place = moments_place(listed_splat(lists[entry]), spacing, variant)
             for k in range(size):
                 if nonzero(shares[entry * size + k]):
-                    ti.atomic_add(
-                        moments[listed_splat(lists[entry]) * size + k], shares[entry * size + k]
-                    )
+                    ti.atomic_add(moments[place + k], shares[entry * size + k])
         for k in ti.static(range(3)):
             ti.atomic_add(d_meta[BACKGROUND.start + k], d_background[k])

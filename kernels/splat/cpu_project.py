@@ -43,9 +43,12 @@ def project(
         camera, settings = view.read_camera(meta), view.read_settings(packed)
         for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
             splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
-            record, box, key = projection.project(
-                splat, colors, sh_coeffs, index, camera, settings, shading
-            )
+            record, box, key = projection.project(splat, camera, settings, shading)
+            if box != 0:
+                base = projection.read_base(colors, index, shading)
+                coefficients = projection.read_harmonics(sh_coeffs, index, shading)
+                colour = projection.shade(splat.position, camera, base, coefficients)
+                projection.set_colour(record, box, colour, shading)
             boxes[index] = box
             if box != 0:
                 boxes[count + index] = key
@@ -110,6 +113,7 @@ def project_backward(
     shading: Static,
     variant: Static,
     moments: Floats,
+    spacing: int,
     d_positions: Floats,
     d_scales: Floats,
     d_rotations: Floats,
@@ -123,9 +127,11 @@ def project_backward(
     for run in range((count + _RUN - 1) // _RUN):
         camera, settings = view.read_camera(meta), view.read_settings(packed)
         d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
-        for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
+        end = ti.min(run * _RUN + _RUN, count)
+        for back in range(end - run * _RUN):
+            index = end - 1 - back  # so that no gradient overwrites moments that are yet to be read
             gradient = projection_backward.no_gradient(shading)
-            sums, touched = projection_backward.read_moments(moments, index, variant)
+            sums, touched = projection_backward.read_moments(moments, spacing, index, variant)
             if touched:
                 splat = projection.read_splat(
                     positions, scales, rotations, opacities, index, shading

@@ -4,11 +4,11 @@ Each tile follows its own list, so the tiles of a row work on different splats a
 """
 
 from rlx_splat.kernels import block, lanes
-from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, ti
+from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, compile_time, ti
 from rlx_splat.kernels.splat import blending, gpu_feed, view
 from rlx_splat.kernels.splat.gpu_feed import BLOCK
 from rlx_splat.kernels.splat.gpu_order import check_loops
-from rlx_splat.kernels.splat.layout import TILE_HEIGHT, moment_count
+from rlx_splat.kernels.splat.layout import MOMENT_GROUP, TILE_HEIGHT, moment_count, moments_place
 from rlx_splat.kernels.vectors import nonzero, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
@@ -48,7 +48,7 @@ def blend(
             top = pixel + 0.5
             column = blending.start_column(pixel, settings, variant)
             while gpu_feed.wants_batch(feed, blending.any_open(column, settings, variant), stage):
-                cursor = gpu_feed.next_batch(feed, lists, records, settings, variant.ray, stage)
+                cursor = gpu_feed.next_batch(feed, lists, records, 0, settings, variant, stage)
                 while blending.any_open(column, settings, variant) & (cursor.turn < cursor.end):
                     splat, decay, _ = gpu_feed.take(cursor, variant.ray, stage)
                     blending.blend(column, splat, decay, top, settings, variant)
@@ -67,15 +67,53 @@ def blend(
 
 
 @ti.func
-def _clear(values: Ref, count: Ref, size: Static, d_meta: Ref) -> None:
+def _clear(moments: Ref, count: Ref, spacing: Ref, variant: Static, d_meta: Ref) -> None:
+    size = ti.static(moment_count(variant))
     ti.loop_config(block_dim=_CLEARING_BLOCK)
     for thread in range(lanes.target.blocks * _CLEARING_BLOCK):
         if thread < META_SIZE:
             d_meta[thread] = 0.0
-        item = thread
-        while item < count * size:
-            values[item] = 0.0
-            item += lanes.target.blocks * _CLEARING_BLOCK
+        first, lane = thread & -MOMENT_GROUP, thread & MOMENT_GROUP - 1
+        while first < count:
+            start = moments_place(first, spacing, variant)
+            for k in ti.static(range(size)):
+                if k * MOMENT_GROUP + lane < (count - first) * size:
+                    moments[start + k * MOMENT_GROUP + lane] = 0.0
+            first += lanes.target.blocks * _CLEARING_BLOCK
+
+
+@compile_time
+def _leftover(size: int) -> int:
+    """How many moments remain after as many whole teams as leave any."""
+    return (size - 1) % lanes.target.team + 1
+
+
+@ti.func
+def _flush(moments: Ref, held: Ref) -> None:
+    if nonzero(held.value):
+        ti.atomic_add(moments[held.place], held.value)
+    held.value = 0.0
+
+
+@ti.func
+def _add_moments(moments: Ref, place: int, share: Ref, held: Ref, lane: int, exchange: Ref) -> None:
+    """Add the team's shares to a splat's moments, with one atomic for each moment.
+
+    A few leftover moments would keep a whole subgroup waiting for few lanes, so the lanes take
+    turns to hold them, and all add theirs at once.
+    """
+    team, leftover = ti.static(lanes.target.team, _leftover(share.n))
+    spread = ti.static(lanes.spread(leftover))
+    sums, member = lanes.team_sums(share, lane, exchange), lane & team - 1
+    for r in ti.static(range(sums.n - 1)):
+        if nonzero(sums[r]):
+            ti.atomic_add(moments[place + r * team + member], sums[r])
+    if (member & -spread == held.turn) & (member & spread - 1 < leftover):
+        held.value = sums[sums.n - 1]
+        held.place = place + (share.n - leftover) + (member & spread - 1)
+    held.turn = held.turn + spread & team - 1
+    if held.turn == 0:
+        _flush(moments, held)
 
 
 @ti.kernel
@@ -91,19 +129,19 @@ def blend_backward(
     d_rgba: Floats,
     d_depth: Floats,
     moments: Floats,
+    spacing: int,
     d_meta: Floats,
     capacity: int,
 ) -> Nothing:
     """Set `moments`, and clear `d_meta` but for the background's gradient."""
-    size = ti.static(moment_count(variant))
-    team = ti.static(lanes.target.team)
-    _clear(moments, count, size, d_meta)
+    _clear(moments, count, spacing, variant, d_meta)
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
         stage = ti.static(gpu_feed.make_stage(variant.ray))
         exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
         settings = view.read_settings(packed)
         lane = thread % BLOCK
+        held = ti.Struct(value=0.0, place=0, turn=0)
         d_background = ti.Vector([0.0, 0.0, 0.0])
         job, jobs = thread // BLOCK, gpu_feed.job_count(bins, capacity, settings)
         while job < jobs:
@@ -114,22 +152,21 @@ def blend_backward(
                 d_background, rgba, depth, d_rgba, d_depth, pixel, settings, variant
             )
             while gpu_feed.wants_batch(feed, blending.any_open(column, settings, variant), stage):
-                cursor = gpu_feed.next_batch(feed, lists, records, settings, variant.ray, stage)
+                cursor = gpu_feed.next_batch(
+                    feed, lists, records, spacing, settings, variant, stage
+                )
                 # The sums need every lane, so the subgroup goes on until all its tiles are done.
                 while lanes.any_lane(
                     blending.any_open(column, settings, variant) & (cursor.turn < cursor.end)
                 ):
                     cutoff = ti.select(cursor.turn < cursor.end, settings.cutoff, 2.0)
-                    splat, decay, index = gpu_feed.take(cursor, variant.ray, stage)
+                    splat, decay, place = gpu_feed.take(cursor, variant.ray, stage)
                     share = blending.blend_backward(
                         column, splat, decay, top, cutoff, settings, variant
                     )
-                    sums = lanes.team_sums(share, lane, exchange)
-                    for r in ti.static(range(sums.n)):
-                        element = r * team + (lane & team - 1)
-                        if (element < size) & nonzero(sums[r]):
-                            ti.atomic_add(moments[index * size + element], sums[r])
+                    _add_moments(moments, place, share, held, lane, exchange)
             job += lanes.target.warps
+        _flush(moments, held)
         if thread // BLOCK < jobs:
             total = block.add_up(d_background, lane, BLOCK, stage.records)
             if lane < 3:

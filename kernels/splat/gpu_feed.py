@@ -18,13 +18,13 @@ _BATCH = 64
 _LOADS = 4  # of list entries, that a thread has in flight
 _QUEUE = 256  # a ring that holds a batch and one more round of loads
 _TURNS = _BATCH + 1  # room for a tile's list, padded to spread the lists over the banks
-_MARK = 1 << 30  # keeps an index from looking like a denormal float
 
 
 class Stage(NamedTuple):
     """A block's shared memory."""
 
     records: Any
+    places: Any
     queue: Any
     turns: Any
     votes: Any
@@ -32,14 +32,15 @@ class Stage(NamedTuple):
 
 @compile_time
 def _stride(ray: bool) -> int:
-    """Floats for a staged splat: its record, its decay and its index, in whole 16-byte loads."""
-    return -(-(layout.record_size(ray) + 2) // 4) * 4
+    """Floats for a staged splat: its record and its decay, in whole 16-byte loads."""
+    return -(-(layout.record_size(ray) + 1) // 4) * 4
 
 
 @compile_time
 def make_stage(ray: bool) -> Stage:
     return Stage(
         block.shared(max(_BATCH * _stride(ray), 4 * TILE_HEIGHT * BLOCK), ti.f32),
+        block.shared(_BATCH, ti.i32),
         block.shared(_QUEUE, ti.i32),
         block.shared(STRIPS * _TURNS, ti.i32),
         block.shared(BLOCK, ti.i32),
@@ -108,9 +109,10 @@ def wants_batch(feed: Ref, still_open: Ref, stage: Static) -> Value:
 
 @ti.func
 def next_batch(
-    feed: Ref, lists: Ref, records: Ref, settings: Ref, ray: Static, stage: Static
+    feed: Ref, lists: Ref, records: Ref, spacing: int, settings: Ref, variant: Static, stage: Static
 ) -> Value:
     """Stage a batch, and return a cursor on the list of this thread's tile."""
+    ray = ti.static(variant.ray)
     _fill_queue(feed, lists, stage)
     lengths = ti.Vector([0] * STRIPS)
     rounds = ti.static(_BATCH // BLOCK)
@@ -125,12 +127,9 @@ def next_batch(
         if feed.head + k * BLOCK + feed.lane < feed.tail:
             splat = layout.as_record(found[k, :], ray)
             tiles = coverage.tiles_in_row(splat, feed.corner, settings, ray)
-            index = ti.bit_cast(indices[k] | _MARK, ti.f32)
-            write_vector(
-                stage.records,
-                slot * _stride(ray),
-                join(found[k, :], blending.column_decay(splat), index),
-            )
+            values = join(found[k, :], blending.column_decay(splat))
+            write_vector(stage.records, slot * _stride(ray), values)
+            stage.places[slot] = layout.moments_place(indices[k], spacing, variant)
         for tile in ti.static(range(STRIPS)):
             wanted = tiles & 1 << tile != 0
             place, lengths[tile] = _place(feed, wanted, lengths[tile], stage)
@@ -149,14 +148,10 @@ def next_batch(
 
 @ti.func
 def take(cursor: Ref, ray: Static, stage: Static) -> Value:
-    """The tile's next splat, its decay and its index. Past the end, it is the last one again."""
-    size = ti.static(layout.record_size(ray))
-    values = read_aligned(stage.records, cursor.slot & _BATCH - 1, _stride(ray))
+    """The tile's next splat, its decay, and where its moments are. The last splat repeats."""
+    slot = cursor.slot & _BATCH - 1
+    values = read_aligned(stage.records, slot, _stride(ray))
     cursor.turn += 1
     if cursor.turn < cursor.end:
         cursor.slot = stage.turns[cursor.turn]
-    return (
-        layout.as_record(values, ray),
-        values[size],
-        ti.bit_cast(values[size + 1], ti.i32) ^ _MARK,
-    )
+    return layout.as_record(values, ray), values[layout.record_size(ray)], stage.places[slot]

@@ -1,18 +1,59 @@
 """The GPU's schedule for projection and its backward: a thread a splat."""
 
 from rlx_splat.kernels import block, lanes
-from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, Words, ti
+from rlx_splat.kernels.language import (
+    Floats,
+    Ints,
+    Nothing,
+    Ref,
+    Static,
+    Value,
+    Words,
+    compile_time,
+    ti,
+)
 from rlx_splat.kernels.splat import listing, projection, projection_backward, view
 from rlx_splat.kernels.splat.gpu_order import check_loops
 from rlx_splat.kernels.splat.gpu_plan import clear_bins, plan_lists
 from rlx_splat.kernels.splat.layout import record_size, write_record
-from rlx_splat.kernels.vectors import as_pair, write_vector
+from rlx_splat.kernels.vectors import as_pair, bounded, read_pairs, write_vector
 
-_FORWARD = 64
-BLOCK = 192  # whole rows of SH gradients: 3, 12 and 48 all divide it
+BLOCK = 96  # whole rows of SH, and whole groups of moments
 _STORES = 6  # that a thread has in flight
 _WIDTHS = (3, 3, 4, 1, 3, 4)  # of the first five scene arrays, and the screen gradients
 _OFFSETS = tuple(BLOCK * sum(_WIDTHS[:k]) for k in range(7))  # where the backward stages them
+
+
+@compile_time
+def _pairs_used(shading: projection.Shading) -> int:
+    return (3 * shading.used + 1) // 2 if shading.paired else 0
+
+
+@ti.func
+def _load_harmonics(
+    sh_coeffs: Ref, first: int, lane: int, drawn: Ref, pairs: Ref, shading: Static
+) -> Value:
+    """A drawn splat's coefficients. Long rows come through shared memory, read across the lanes."""
+    width = ti.static(_pairs_used(shading))
+    coefficients = ti.Vector([0.0] * ti.static(max(3 * shading.used, 1)))
+    if ti.static(width):
+        together, stride = ti.static(BLOCK // width, 3 * shading.stored // 2)
+        steps = ti.static(range(0, BLOCK, together))
+        top, column = lane // width, lane % width
+        start = bounded((first + top) * stride + column, BLOCK * stride)
+        found = ti.Vector([ti.i64(0)] * ti.static(len(steps)))
+        for k, step in ti.static(enumerate(steps)):
+            inside = (top + step < BLOCK) if ti.static(BLOCK % width) else True
+            if inside & (drawn[ti.select(inside, top + step, 0)] != 0):
+                found[k] = sh_coeffs[start + step * stride]
+        for k, step in ti.static(enumerate(steps)):
+            if (top + step < BLOCK) if ti.static(BLOCK % width) else True:
+                pairs[(top + step) * (width | 1) + column] = found[k]
+        block.sync()
+        coefficients = read_pairs(pairs, lane * (width | 1), coefficients.n)
+    elif drawn[lane] != 0:
+        coefficients = projection.read_harmonics(sh_coeffs, first + lane, shading)
+    return coefficients
 
 
 @ti.kernel
@@ -34,36 +75,40 @@ def project(
     """Fill `records`, `boxes` (then the sort keys, in its second half) and the plan in `bins`."""
     clear_bins(bins, packed)
     size = ti.static(record_size(shading.ray))
-    ti.loop_config(block_dim=_FORWARD)
-    for thread in range(lanes.target.warps * _FORWARD):
-        staged = block.shared(_FORWARD * size, ti.f32)
+    ti.loop_config(block_dim=BLOCK)
+    for thread in range(lanes.target.warps * BLOCK):
+        staged = block.shared(BLOCK * size, ti.f32)
         any_drawn = block.shared(1, ti.i32)
-        first = thread - thread % _FORWARD
+        drawn = block.shared(BLOCK, ti.i32)
+        pairs = block.shared(BLOCK * (_pairs_used(shading) | 1), ti.i64)
+        first = thread - thread % BLOCK
         while first < count:
-            lane = block.afresh(thread % _FORWARD, first)
+            lane = block.afresh(thread % BLOCK, first)
             camera, settings = view.read_camera(meta), view.read_settings(packed)
-            index = first + lane
-            box = 0
-            if index < count:
-                splat = projection.read_splat(
-                    positions, scales, rotations, opacities, index, shading
-                )
-                record, box, key = projection.project(
-                    splat, colors, sh_coeffs, index, camera, settings, shading
-                )
-                write_record(staged, lane * size, record, shading.ray)
-                boxes[index] = box
-                boxes[count + index] = key
+            rows = ti.min(count - first, BLOCK)
+            index = first + ti.min(lane, rows - 1)
+            splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
+            record, box, key = projection.project(splat, camera, settings, shading)
+            box = ti.select(lane < rows, box, 0)
+            drawn[lane] = box
             if box != 0:
                 any_drawn[block.opaque_zero(lane)] = first
-                listing.count_box(bins, box, settings)
             block.sync()
             if any_drawn[block.opaque_zero(lane)] == first:
-                block.store_rows(
-                    records, first, ti.min(count - first, _FORWARD), size, staged, 0, lane, _FORWARD
-                )
+                base = projection.read_base(colors, index, shading)
+                coefficients = _load_harmonics(sh_coeffs, first, lane, drawn, pairs, shading)
+                colour = projection.shade(splat.position, camera, base, coefficients)
+                projection.set_colour(record, box, colour, shading)
+                write_record(staged, lane * size, record, shading.ray)
+                block.sync()
+                block.store_rows(records, first, rows, size, staged, 0, lane, BLOCK)
+                if box != 0:
+                    boxes[count + index] = key
+                    listing.count_box(bins, box, settings)
+            if lane < rows:
+                boxes[index] = box
             block.sync()
-            first += lanes.target.warps * _FORWARD
+            first += lanes.target.warps * BLOCK
         check_loops(bins)
     plan_lists(bins, packed)
 
@@ -111,6 +156,7 @@ def project_backward(
     shading: Static,
     variant: Static,
     moments: Floats,
+    spacing: int,
     d_positions: Floats,
     d_scales: Floats,
     d_rotations: Floats,
@@ -121,7 +167,7 @@ def project_backward(
     d_screen: Floats,
 ) -> Nothing:
     ti.loop_config(block_dim=BLOCK)
-    for thread in range(lanes.target.blocks * BLOCK):
+    for thread in range(lanes.target.warps * BLOCK):
         staged = block.shared(_OFFSETS[6] + BLOCK * max(shading.stored | 1, 2), ti.f32)
         first = thread - thread % BLOCK
         d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
@@ -130,7 +176,7 @@ def project_backward(
             index = first + lane
             gradient = projection_backward.no_gradient(shading)
             if index < count:
-                sums, touched = projection_backward.read_moments(moments, index, variant)
+                sums, touched = projection_backward.read_moments(moments, spacing, index, variant)
                 if touched:
                     camera, settings = view.read_camera(meta), view.read_settings(packed)
                     splat = projection.read_splat(
@@ -170,7 +216,7 @@ def project_backward(
             if ti.static(shading.stored):
                 _store_harmonics(d_sh_coeffs, first, rows, staged, lane, shading)
             block.sync()
-            first += lanes.target.blocks * BLOCK
+            first += lanes.target.warps * BLOCK
         lane = thread % BLOCK
         if thread - lane < count:
             total = block.add_up(d_camera, lane, BLOCK, staged)

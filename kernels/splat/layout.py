@@ -137,3 +137,16 @@ def moment_count(variant: Variant) -> int:
 def absolute_moments(variant: Variant) -> int:
     """Where the absolute gradient of the centre stands among the moments."""
     return 9 + 4 * variant.ray
+
+
+MOMENT_GROUP = 32
+
+
+@ti.func
+def moments_place(index: int, spacing: int, variant: Static) -> int:
+    """Where a splat's moments start, in a buffer that has `spacing` floats a splat.
+
+    That may be the SH gradient's buffer. Each group of splats packs its moments at the start of
+    its own rows, so they are read just before the gradient overwrites them.
+    """
+    return (index & -MOMENT_GROUP) * spacing + (index & MOMENT_GROUP - 1) * moment_count(variant)

@@ -134,31 +134,44 @@ def view_direction(position: Ref, camera: Ref) -> Value:
 
 
 @ti.func
-def shade(
-    position: Ref, camera: Ref, colors: Ref, sh_coeffs: Ref, index: int, shading: Static
-) -> Value:
-    """The colour before it is clamped, and the SH coefficients that went into it."""
-    colour = ti.Vector([0.5, 0.5, 0.5])
+def read_base(colors: Ref, index: int, shading: Static) -> Value:
+    return read_vector(colors, 3 * index, 3) if ti.static(shading.base) else ti.Vector([0.5] * 3)
+
+
+@ti.func
+def read_harmonics(sh_coeffs: Ref, index: int, shading: Static) -> Value:
+    """The coefficients that are used, or one zero if there are none."""
     coefficients = ti.Vector([0.0] * ti.static(max(3 * shading.used, 1)))
-    if ti.static(shading.base):
-        colour = read_vector(colors, 3 * index, 3)
     if ti.static(shading.paired):
         coefficients = read_pairs(sh_coeffs, index * (3 * shading.stored // 2), coefficients.n)
     elif ti.static(shading.stored):
         coefficients = read_vector(sh_coeffs, index * (3 * shading.stored), coefficients.n)
-    if ti.static(shading.stored):
-        direction, _ = view_direction(position, camera)
-        basis = harmonics.basis(direction, shading.used)
-        for k in ti.static(range(coefficients.n)):
-            colour[k % 3] += basis[k // 3] * coefficients[k]
-    return colour, coefficients
+    return coefficients
 
 
 @ti.func
-def project(
-    splat: Ref, colors: Ref, sh_coeffs: Ref, index: int, camera: Ref, settings: Ref, shading: Static
-) -> Value:
-    """The splat's record, its box of bins (0 if it is not drawn), and its sort key."""
+def shade(position: Ref, camera: Ref, base: Ref, coefficients: Ref) -> Value:
+    """The colour, before it is clamped."""
+    colour = base
+    if ti.static(coefficients.n > 1):
+        direction, _ = view_direction(position, camera)
+        basis = harmonics.basis(direction, coefficients.n // 3)
+        for k in ti.static(range(coefficients.n)):
+            colour[k % 3] += basis[k // 3] * coefficients[k]
+    return colour
+
+
+@ti.func
+def set_colour(record: Ref, box: Ref, colour: Ref, shading: Static) -> None:
+    """Finish the record of a splat that has a box. One of no finite colour loses its box."""
+    box = ti.select(all_finite(colour), box, 0)
+    clamped = ti.max(colour, 0.0) if ti.static(shading.stored) else colour
+    record.features = join(clamped, record.features.w)
+
+
+@ti.func
+def project(splat: Ref, camera: Ref, settings: Ref, shading: Static) -> Value:
+    """The splat's record but for its colour, its box of bins (0 if not drawn), and its sort key."""
     point = camera.turn @ splat.position + camera.shift
     record = ti.Struct(
         centre=point.xy / point.z * camera.focal + camera.principal,
@@ -188,12 +201,6 @@ def project(
             drawn &= not _outside_frustum(point, axes, q, camera, settings)
         if drawn & all_finite(join(record.centre, record.whiten, record.tilt)):
             box = coverage.bounding_box(record, settings, shading.ray)
-    if box != 0:
-        colour, _ = shade(splat.position, camera, colors, sh_coeffs, index, shading)
-        box = ti.select(all_finite(colour), box, 0)
-        record.features = join(
-            ti.max(colour, 0.0) if ti.static(shading.stored) else colour, point.z
-        )
     key = point.z
     if ti.static(shading.ray):
         key = point.norm_sqr()

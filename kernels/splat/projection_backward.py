@@ -2,7 +2,7 @@
 
 from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import harmonics, projection
-from rlx_splat.kernels.splat.layout import absolute_moments, moment_count
+from rlx_splat.kernels.splat.layout import absolute_moments, moment_count, moments_place
 from rlx_splat.kernels.vectors import join, read_vector
 
 
@@ -107,10 +107,10 @@ def no_gradient(shading: Static) -> Value:
 
 
 @ti.func
-def read_moments(moments: Ref, index: int, variant: Static) -> Value:
+def read_moments(moments: Ref, spacing: int, index: int, variant: Static) -> Value:
     """A splat's moments, and whether any pixel gave it a gradient."""
     count = ti.static(moment_count(variant))
-    values = read_vector(moments, index * count, count)
+    values = read_vector(moments, moments_place(index, spacing, variant), count)
     bits = 0
     for k in ti.static(range(count)):
         bits |= ti.bit_cast(values[k], ti.i32)
@@ -135,9 +135,9 @@ def project_backward(
     gradient.colour = moments[6:9]
     d_offset = ti.Vector([0.0] * 3)
     if ti.static(shading.stored):
-        colour, coefficients = projection.shade(
-            splat.position, camera, colors, sh_coeffs, index, shading
-        )
+        base = projection.read_base(colors, index, shading)
+        coefficients = projection.read_harmonics(sh_coeffs, index, shading)
+        colour = projection.shade(splat.position, camera, base, coefficients)
         gradient.colour = ti.select(colour < 0, 0.0, gradient.colour)
         basis, d_offset = _shading_backward(
             splat.position, gradient.colour, coefficients, camera, shading

@@ -201,27 +201,25 @@ def _blend_backward(
     variant: Variant,
     d_rgba: DeviceArray,
     d_depth: DeviceArray | None,
-    d_meta: DeviceArray,
-) -> DeviceArray:
-    """Each splat's moments. This uses the frame's lists up; a second call builds them again."""
+    results: tuple[DeviceArray, int, DeviceArray],
+) -> None:
+    """Set each splat's moments. This uses the frame's lists up; a second call builds them again."""
     setup, drawn = frame.setup, frame.drawn
     if drawn is None:
         again = setup.params, setup.variant.depth, setup.dialect
         drawn = rasterize(device, frame.arrays, frame.meta, *again).drawn
         assert drawn is not None
     frame.drawn = None
-    moments = device.empty((setup.count, layout.moment_count(variant)))
     shared = (
         *(drawn.records, drawn.bins, drawn.lists, setup.count, setup.packed, variant),
-        *(frame.rgba, frame.depth or frame.rgba, d_rgba, d_depth or d_rgba, moments, d_meta),
+        *(frame.rgba, frame.depth or frame.rgba, d_rgba, d_depth or d_rgba, *results),
     )
     if device.is_gpu:
         device.launch(gpu_blend.blend_backward, *shared, drawn.lists.size)
     else:
-        shares = device.empty((drawn.lists.size, moments.shape[1]))
+        shares = device.empty((drawn.lists.size, layout.moment_count(variant)))
         device.launch(cpu_blend.blend_backward, *shared, drawn.marks, shares)
     _check_loops(device, drawn.bins)
-    return moments
 
 
 def rasterize_backward(
@@ -235,13 +233,17 @@ def rasterize_backward(
     setup = frame.setup
     screen = screen or setup.params.screen_gradients
     variant = setup.variant._replace(depth=d_depth is not None, screen=screen)
-    d_meta = device.empty((META_SIZE,))
-    moments = _blend_backward(device, frame, variant, d_rgba, d_depth, d_meta)
-    gradients = [device.empty(array.shape) for array in frame.arrays]
-    gradients += [d_meta, device.empty((setup.count, 4)) if screen else d_meta]
+    d_meta, d_sh = device.empty((META_SIZE,)), device.empty(frame.arrays[5].shape)
+    moments, spacing = d_sh, 3 * setup.shading.stored
+    if spacing < layout.moment_count(variant):
+        spacing = layout.moment_count(variant)
+        moments = device.empty((setup.count, spacing))
+    _blend_backward(device, frame, variant, d_rgba, d_depth, (moments, spacing, d_meta))
+    gradients = [device.empty(array.shape) for array in frame.arrays[:5]]
+    gradients += [d_sh, d_meta, device.empty((setup.count, 4)) if screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
         *(*_as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),
-        *(setup.shading, variant, moments, *_as_words(gradients, setup)),
+        *(setup.shading, variant, moments, spacing, *_as_words(gradients, setup)),
     )
     return tuple(gradients[: 7 + screen])
