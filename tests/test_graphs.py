@@ -57,6 +57,7 @@ def test_symbolic_shapes_are_inferred():
         (lambda g, a, b: a * g.arange(3), r"mul\(float32\[2, 3\], int32\[3\]\): .* use cast"),
         (lambda g, a, b: g.reshape(a, (4, -1)), r"reshape\(float32\[2, 3\]\): 6 elements"),
         (lambda g, a, b: g.sum(a, 2), r"sum\(float32\[2, 3\]\): axis 2"),
+        (lambda g, a, b: g.max(a, a), "minimum and maximum take two arrays"),
         (lambda g, a, b: g.concat([a, b]), r"concat\(.*must agree"),
         (lambda g, a, b: g.narrow(a, 1, 2, 2), r"narrow\(.*do not fit"),
         (lambda g, a, b: g.conv(b, np.ones((2, 4, 3))), r"conv\(.*for 4 channels, not 5"),

@@ -66,6 +66,29 @@ def test_minilm(device):
         assert_like_onnxruntime(path, model, feeds)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["cnn", "encoder"])
+def test_pytorch_exports(kind, tmp_path):
+    torch = pytest.importorskip("torch")
+    layers = torch.nn
+    if kind == "cnn":
+        x, network = (
+            floats(2, 3, 30, 30),
+            layers.Sequential(
+                *(layers.Conv2d(3, 8, 5, 2, 2), layers.BatchNorm2d(8), layers.ReLU6()),
+                *(layers.MaxPool2d(3, 2, 1, ceil_mode=True), layers.Conv2d(8, 8, 3, groups=8)),
+                *(layers.Upsample(scale_factor=1.5, mode="bilinear"), layers.Hardswish()),
+                *(layers.AvgPool2d(2, ceil_mode=True), layers.Flatten(), layers.Linear(200, 4)),
+            ),
+        )
+    else:
+        x = floats(2, 5, 16)
+        network = layers.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True)
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(network.eval(), (torch.tensor(x),), path, input_names=["x"], dynamo=False)
+    assert_like_onnxruntime(path, OnnxModel(path, "cpu"), {"x": x})
+
+
 ENCODER = """
 encoder (int64[B, S] ids, float[20, 8] table, float[6, 8] places) => (float[B, S, 8] y) {
     zero = Constant<value_ints = [0]>()
@@ -236,6 +259,12 @@ def test_files_that_are_no_models(tmp_path):
             OnnxModel(tmp_path / "m.onnx", "cpu")
     with pytest.raises(rs.RlxError, match=r"cannot read .*absent\.onnx"):
         OnnxModel(tmp_path / "absent.onnx", "cpu")
+
+
+def test_a_node_with_impossible_attributes_is_named():
+    source = parse("g (float[1, 4, 2, 2] x) => (float[A] y) { y = DepthToSpace<blocksize = 0>(x) }")
+    with pytest.raises(rs.RlxError, match="DepthToSpace node 'y' has invalid"):
+        OnnxModel(source, "cpu").run([floats(1, 4, 2, 2)])
 
 
 def test_weights_in_a_file_of_their_own(tmp_path):

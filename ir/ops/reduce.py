@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlx_splat.errors import RlxError
 from rlx_splat.ir.builder import Builder
 from rlx_splat.ir.node import INT64, Node, Op, Operand, Type
 from rlx_splat.ir.shapes import Axes, as_axes, as_axis, common_dtype, require
@@ -133,6 +134,8 @@ class ReduceOps(Builder):
 
     def _reduce(self, op: Op, x: Operand, axis: Axes, keepdims: bool) -> Node:
         x = self.node(x)
+        if isinstance(axis, Node):
+            raise RlxError(f"{op.name} takes axes, not {axis}; minimum and maximum take two arrays")
         axes = tuple(sorted(as_axes(op.name, x, axis)))
         result = self.apply(op, x, axes=axes)
         return self.graph.reshape(result, kept_shape(x.shape, axes)) if keepdims else result

@@ -75,11 +75,13 @@ class Importer:
     def _convert(self, node: onnx.NodeProto) -> None:
         operands = [self.values[name] if name else None for name in node.input]
         self.output_count = len(node.output)
+        label = f"{node.op_type} node {node.name or ', '.join(node.output)!r}"
         try:
             found = CONVERTERS[node.op_type].convert(self, *operands, **attributes(node))
         except RlxError as problem:
-            label = node.name or node.output[0]
-            raise type(problem)(f"{node.op_type} node {label!r}: {problem}") from None
+            raise type(problem)(f"{label}: {problem}") from None
+        except (ArithmeticError, LookupError, TypeError, ValueError) as problem:
+            raise RlxError(f"{label} has invalid inputs or attributes: {problem}") from problem
         results = found if isinstance(found, list) else [found]
         self.values.update(zip(node.output, results, strict=False))
 

@@ -1,6 +1,7 @@
 """Finds all that a model uses and the converters lack, before any of it runs."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
@@ -90,6 +91,10 @@ def _in_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
         return
     if not _has_known_meaning(op, opset):
         yield f"op {op} in opset {opset}"
+    if op == "Einsum":
+        sides = re.findall(r"[^,>]+", attributes(node).get("equation", ""))
+        if any(re.search(r"([a-zA-Z]).*\1", side) for side in sides):
+            yield "Einsum with a diagonal"
     convert, outputs = CONVERTERS[op]
     if outputs is not None and any(node.output[outputs:]):
         yield f"{op} with {len(node.output)} outputs"
