@@ -83,7 +83,8 @@ def test_pytorch_exports(kind, tmp_path):
         )
     else:
         x = floats(2, 5, 16)
-        network = layers.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True)
+        encoder = layers.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True)
+        network = layers.Sequential(encoder)
     path = tmp_path / "model.onnx"
     torch.onnx.export(network.eval(), (torch.tensor(x),), path, input_names=["x"], dynamo=False)
     assert_like_onnxruntime(path, OnnxModel(path, "cpu"), {"x": x})
