@@ -18,6 +18,8 @@ from rlx_splat.kernels.launcher import Launcher
 from rlx_splat.kernels.memory import HOST_MEMORY, Memory
 from rlx_splat.kernels.shader_memory import ShaderMemory
 
+MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+
 
 def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
@@ -89,6 +91,8 @@ class Device:
         return on_host(array)
 
     def _bind(self, context: Any, slot: tuple[int], array: DeviceArray) -> None:
+        if array.size > MOST_ELEMENTS:
+            raise RlxError(f"an array may have {MOST_ELEMENTS:,} elements, not {array.size:,}")
         block = array.block
         if block.memory is not self.memory:
             block.move_to(self.memory, array.nbytes)

@@ -56,7 +56,7 @@ class Memory(ABC):
     """Memory of one kind. Work on a device runs in order, so a dropped block is reused at once."""
 
     name: str
-    largest_block = 4 << 31  # kernels index 32-bit values with 32-bit integers
+    largest_block = 16 << 30
 
     def __init__(self) -> None:
         # A finaliser may run on any thread at any time, so it only queues its block here.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Static, Words, ti
+from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, Words, ti
 from rlx_splat.kernels.splat import coverage, listing, projection, projection_backward, view
 from rlx_splat.kernels.splat.layout import (
     BIN_ROW,
@@ -14,7 +14,7 @@ from rlx_splat.kernels.splat.layout import (
     record_size,
     write_record,
 )
-from rlx_splat.kernels.vectors import write_vector
+from rlx_splat.kernels.vectors import as_pair, write_vector
 
 _RUN = 512
 
@@ -99,6 +99,19 @@ def sort_lists(bins: np.ndarray, bin_count: int, entries: np.ndarray, lists: np.
     lists[:] = entries  # keeps the low halves
 
 
+@ti.func
+def _store_harmonics(d_sh: Ref, index: int, gradient: Ref, shading: Static) -> None:
+    size = ti.static(3 * shading.stored)
+    row = ti.Vector(
+        [gradient.basis[k // 3] * gradient.colour[k % 3] for k in ti.static(range(size))]
+    )
+    if ti.static(shading.paired):
+        pairs = ti.Vector([as_pair(row[k], row[k + 1]) for k in ti.static(range(0, size, 2))])
+        write_vector(d_sh, index * pairs.n, pairs)
+    else:
+        write_vector(d_sh, index * size, row)
+
+
 @ti.kernel
 def project_backward(
     positions: Floats,
@@ -119,7 +132,7 @@ def project_backward(
     d_rotations: Floats,
     d_opacities: Floats,
     d_colors: Floats,
-    d_sh_coeffs: Floats,
+    d_sh_coeffs: Words,
     d_meta: Floats,
     d_screen: Floats,
 ) -> Nothing:
@@ -157,8 +170,7 @@ def project_backward(
                 write_vector(d_colors, 3 * index, gradient.colour)
             if ti.static(variant.screen):
                 write_vector(d_screen, 4 * index, gradient.screen)
-            for k in ti.static(range(shading.stored)):
-                row = gradient.basis[k] * gradient.colour
-                write_vector(d_sh_coeffs, 3 * (index * shading.stored + k), row)
+            if ti.static(shading.stored):
+                _store_harmonics(d_sh_coeffs, index, gradient, shading)
         for k in ti.static(range(view.CAMERA_GRADIENTS)):
             ti.atomic_add(d_meta[view.camera_gradient_slot(k)], d_camera[k])

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels.arrays import DeviceArray, on_host
-from rlx_splat.kernels.device import Device
+from rlx_splat.kernels.device import MOST_ELEMENTS, Device
 from rlx_splat.kernels.splat import (
     blending,
     cpu_blend,
@@ -235,7 +235,7 @@ def rasterize_backward(
     variant = setup.variant._replace(depth=d_depth is not None, screen=screen)
     d_meta, d_sh = device.empty((META_SIZE,)), device.empty(frame.arrays[5].shape)
     moments, spacing = d_sh, 3 * setup.shading.stored
-    if spacing < layout.moment_count(variant):
+    if spacing < layout.moment_count(variant) or d_sh.size > MOST_ELEMENTS:
         spacing = layout.moment_count(variant)
         moments = device.empty((setup.count, spacing))
     _blend_backward(device, frame, variant, d_rgba, d_depth, (moments, spacing, d_meta))
