@@ -1,8 +1,8 @@
 """Lets the kernels work in PyTorch's memory, in order with its streams."""
 
 import contextlib
-import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,24 +28,29 @@ class TorchDevice:
 
     def wrap(self, tensor: torch.Tensor) -> DeviceArray:
         """The memory of a tensor from `ready`."""
-        shape, dtype = tuple(tensor.shape), _NUMPY_TYPES[tensor.dtype]
-        if not math.prod(shape):
-            tensor = tensor.new_empty(2)[:0]  # an empty tensor may have no address
-        handle: Any = tensor.data_ptr() or tensor.untyped_storage().data_ptr()
+        stored = tensor if tensor.numel() else _placeholder(self._place)
+        handle: Any = stored.data_ptr()
         if not self.is_gpu:
-            handle = as_bytes(tensor.numpy()), handle
-        return DeviceArray(Block(self._memory, handle, 0, tensor), shape, dtype)
+            handle = as_bytes(stored.detach().numpy()), handle
+        block = Block(self._memory, handle, 0, tensor)
+        return DeviceArray(block, tuple(tensor.shape), _NUMPY_TYPES[tensor.dtype])
+
+
+@cache
+def _placeholder(place: torch.device) -> torch.Tensor:
+    """An address for empty tensors, which have none."""
+    return torch.empty(2, device=place)
 
 
 def ready(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, contiguous and aligned to 8 bytes. It is copied only if it is not."""
-    tensor = tensor.detach().contiguous()
+    tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 8 else tensor
 
 
 def unwrap(array: DeviceArray) -> torch.Tensor:
     tensor: torch.Tensor = array.block.owner
-    return tensor if array.size else tensor.reshape(array.shape)
+    return tensor
 
 
 @contextlib.contextmanager

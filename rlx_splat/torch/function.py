@@ -33,14 +33,14 @@ class Watcher:
 
 
 @lru_cache(maxsize=64)
-def _meta_parts(clip: tuple[float, float], place: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Near and far, black, and where meta's elements stand in (viewmat, K, clip, background)."""
+def _meta_parts(clip: tuple[float, float], place: torch.device) -> tuple[Tensor, ...]:
+    """Nothing, near and far, black, and meta's places in (viewmat, K, clip, background)."""
     sources = torch.empty(META_SIZE, dtype=torch.int64)
     sources[VIEWMAT] = torch.arange(16)
     sources[PINHOLE] = 16 + torch.tensor(_PINHOLE_IN_K)
     sources[CLIP], sources[BACKGROUND] = torch.arange(25, 27), torch.arange(27, 30)
     constants = torch.tensor([*clip, 0, 0, 0], dtype=torch.float32, device=place)
-    return constants[:2], constants[2:], sources.to(place)
+    return constants[:0], constants[:2], constants[2:], sources.to(place)
 
 
 class Render(torch.autograd.Function):
@@ -57,11 +57,11 @@ class Render(torch.autograd.Function):
         *scene: Tensor,  # means, scales, quats, opacities, and colours or SH
     ) -> tuple[Any, ...]:
         place = viewmat.device
-        clip, black, sources = _meta_parts(options.clip, place)
+        nothing, clip, black, sources = _meta_parts(options.clip, place)
         parts = viewmat.reshape(16), intrinsics.reshape(9), clip
-        meta = torch.cat((*parts, black if background is None else background))[sources]
+        meta = torch.cat((*parts, black if background is None else background)).take(sources)
         *geometry, colors = map(ready, scene)
-        shading = (meta[:0], colors) if options.dialect.grey_base else (colors, meta[:0])
+        shading = (nothing, colors) if options.dialect.grey_base else (colors, nothing)
         with on_device(place) as device:
             arrays = list(map(device.wrap, (*geometry, *shading)))
             frame = rasterize(
@@ -71,11 +71,8 @@ class Render(torch.autograd.Function):
         ctx.save_for_backward(*scene)  # so that changing one in place is an error
         ctx.frame, ctx.options, ctx.watcher = frame, options, watcher
         ctx.camera_shapes = viewmat.shape, intrinsics.shape
-        rgba = unwrap(frame.rgba)[None]
         # Copies, as callers expect contiguous tensors that they may change.
-        rgb, alpha = (
-            part.clone(memory_format=torch.contiguous_format) for part in rgba.split((3, 1), -1)
-        )
+        rgb, alpha = torch.split_copy(unwrap(frame.rgba).unsqueeze(0), 3, -1)
         depth = unwrap(frame.depth)[None, ..., None].clone() if frame.depth else None
         assert frame.drawn is not None
         return rgb, alpha, depth, [frame.drawn.records, frame.drawn.boxes, frame.setup.packed]
@@ -85,9 +82,11 @@ class Render(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         d_rgb, d_alpha, d_depth, _ = seeds
         place, frame, take = ctx.saved_tensors[0].device, ctx.frame, ctx.watcher.take
-        d_rgba = torch.empty_like(unwrap(frame.rgba))
-        d_rgba[None, ..., :3] = 0 if d_rgb is None else d_rgb
-        d_rgba[None, ..., 3:] = 0 if d_alpha is None else d_alpha
+        if d_rgb is None or d_alpha is None:
+            zero = _meta_parts(ctx.options.clip, place)[2][:1]
+            d_rgb = zero.expand(1, *frame.setup.size, 3) if d_rgb is None else d_rgb
+            d_alpha = zero.expand(1, *frame.setup.size, 1) if d_alpha is None else d_alpha
+        d_rgba = ready(torch.cat((d_rgb, d_alpha), -1))
         d_depth = None if d_depth is None else ready(d_depth)
         with on_device(place) as device:
             depth_seed = None if d_depth is None else device.wrap(d_depth)
