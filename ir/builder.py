@@ -86,6 +86,12 @@ class Builder:
             return self.graph.cast(self.apply(SIZE, dim=value), dtype or INT32)
         return self.constant(value, dtype)
 
+    def condition(self, value: Operand) -> Node:
+        """A node to choose by. Python's True or False can only have come from `node == node`."""
+        if isinstance(value, bool):
+            raise RlxError(f"the condition is always {value}; to compare two nodes, use g.equal")
+        return self.node(value)
+
     def nodes(self, *values: Operand) -> list[Node]:
         """Nodes for operands of one op. Numbers and arrays take the type of the first node."""
         dtype = next((value.dtype for value in values if isinstance(value, Node)), None)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 FLOAT32, INT32, INT64, BOOL = DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "bool")))
 
 
+_NUMBERS = (int, float, np.generic, np.ndarray)
+
+
 class Type(NamedTuple):
     shape: Shape
     dtype: np.dtype
@@ -100,6 +103,22 @@ class Node:
 
     def __bool__(self) -> bool:
         raise RlxError(f"{self} has no value until its graph runs; use select or if_ to branch")
+
+    # Nodes are keys of dictionaries, so two are equal only if they are the same one.
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return self.graph.equal(self, other) if isinstance(other, _NUMBERS) else self is other
+
+    def __ne__(self, other: object) -> Any:
+        return (
+            self.graph.not_equal(self, other) if isinstance(other, _NUMBERS) else self is not other
+        )
+
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> Node:
+        return self.graph.subscript(self, index)
 
     def __neg__(self) -> Node:
         return self.graph.neg(self)

@@ -18,7 +18,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 _KIND_NAMES = {"f": "float32", "i": "int32 or int64", "b": "bool"}
 
 
-def as_shape(shape: ShapeLike, lowest: int = 0) -> Shape:
+def as_shape(shape: ShapeLike, lowest: float = 0) -> Shape:
     """A tuple of whole numbers and symbols. A string names a symbol."""
     listed = isinstance(shape, Iterable) and not isinstance(shape, str)
     dims: list[Dim] = []

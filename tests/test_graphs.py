@@ -7,7 +7,7 @@ import pytest
 
 import rlx_splat as rs
 from rlx_splat import nn
-from rlx_splat.ir import optimize, symbol
+from rlx_splat.ir import evaluate, optimize, symbol
 from rlx_splat.ir.node import ancestors
 
 
@@ -58,6 +58,11 @@ def test_symbolic_shapes_are_inferred():
         (lambda g, a, b: g.reshape(a, (4, -1)), r"reshape\(float32\[2, 3\]\): 6 elements"),
         (lambda g, a, b: g.sum(a, 2), r"sum\(float32\[2, 3\]\): axis 2"),
         (lambda g, a, b: g.max(a, a), "minimum and maximum take two arrays"),
+        (lambda g, a, b: g.select(a == a, 1, 2), "use g.equal"),
+        (lambda g, a, b: a[2], r"narrow\(.*do not fit"),
+        (lambda g, a, b: a[::2], r"subscript\(.*use gather"),
+        (lambda g, a, b: a[0, 0, 0], "too many indices"),
+        (lambda g, a, b: g.pad(a, [(0, -1), (0, 0)]), r"pad\(.*negative"),
         (lambda g, a, b: g.concat([a, b]), r"concat\(.*must agree"),
         (lambda g, a, b: g.narrow(a, 1, 2, 2), r"narrow\(.*do not fit"),
         (lambda g, a, b: g.conv(b, np.ones((2, 4, 3))), r"conv\(.*for 4 channels, not 5"),
@@ -79,6 +84,18 @@ def test_mistakes_are_refused_where_the_node_is_made(build, message):
     g = rs.Graph()
     with pytest.raises(rs.RlxError, match=message):
         build(g, g.input("a", (2, 3)), g.input("b", (4, 5, 6)))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[..., :3], np.s_[-1], np.s_[1:, None, 2], np.s_[:-1, ..., 9:], np.s_[None, :, -2:]],
+)
+def test_subscripts_and_comparisons_follow_numpy(index):
+    g, x = rs.Graph(), np.arange(24.0).reshape(2, 3, 4)
+    node = g.input("x", ("N", 3, 4))
+    g.set_outputs([node[index], node == 5, node != 5])
+    for found, expected in zip(evaluate(g, {"x": x}), [x[index], x == 5, x != 5], strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_constants_fold_and_common_and_dead_nodes_go():
@@ -191,3 +208,17 @@ def test_a_long_chain_compiles():
         x = x + 1
     g.set_outputs([x])
     assert rs.Session("cpu").compile(g).run({"x": np.zeros(4)})[0].tolist() == [1100] * 4
+
+
+def test_the_kernel_cache_tells_large_cpu_stages_apart(python, tmp_path):
+    """Their bodies are functions of their own, and all else about the two kernels is the same."""
+    program = """if True:
+        import sys, numpy as np, rlx_splat as rs
+        g = rs.Graph()
+        g.set_outputs([getattr(g, sys.argv[1])(g.input("x", 100_000))])
+        print(rs.Session("cpu").compile(g).run({"x": np.full(100_000, 1.5)})[0].mean())"""
+    cache = {"TI_OFFLINE_CACHE_FILE_PATH": str(tmp_path / "cache")}
+    assert [python("-c", program, op, **cache).stdout for op in ("floor", "ceil")] == [
+        "1.0\n",
+        "2.0\n",
+    ]

@@ -52,7 +52,7 @@ def test_tinyconv_learns_digits(device, test_data):
     nn.adam(model.graph, model.loss, model.graph.input("rate", ()))
     step = session.compile(model.graph)
     step.set_params(nn.init_params(model.graph))
-    batches = np.concatenate([RANDOM(n).permutation(len(train)) for n in range(3)]).reshape(-1, 100)
+    batches = np.concatenate([RANDOM(n).permutation(len(train)) for n in range(5)]).reshape(-1, 100)
     for n, batch in enumerate(batches):
         rate = 0.02 * (1 - n / len(batches))
         step.run({"images": train[batch], "labels": labels[batch], "rate": rate}, on_device=True)

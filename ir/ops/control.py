@@ -207,7 +207,9 @@ class ControlOps(Builder):
             as_subgraph("then", then_branch, types),
             as_subgraph("else", else_branch, types),
         )
-        return self.results(self.apply(IF, predicate, *nodes, then=then, otherwise=otherwise))
+        return self.results(
+            self.apply(IF, self.condition(predicate), *nodes, then=then, otherwise=otherwise)
+        )
 
     def while_(
         self,

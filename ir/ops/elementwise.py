@@ -161,7 +161,7 @@ class ElementwiseOps(Builder):
 
     def select(self, condition: Operand, a: Operand, b: Operand) -> Node:
         """`a` where the condition holds, and `b` elsewhere."""
-        return self.apply(SELECT, condition, *self.nodes(a, b))
+        return self.apply(SELECT, self.condition(condition), *self.nodes(a, b))
 
     def clip(self, x: Operand, low: Operand, high: Operand) -> Node:
         """`x` held within [low, high]. Its gradient passes where `x` lies there, ends included."""

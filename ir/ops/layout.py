@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,7 +28,7 @@ from rlx_splat.ir.shapes import (
     require,
     with_axis,
 )
-from rlx_splat.symbolic import Dim, Shape, product, terms_of
+from rlx_splat.symbolic import Dim, Shape, Symbolic, product, terms_of
 
 if TYPE_CHECKING:
     from rlx_splat.ir.graph import Graph
@@ -135,6 +137,32 @@ FLIP = Op(
 )
 
 
+def _is_plain_index(part: Any) -> bool:
+    def is_place(value: Any) -> bool:
+        return value is None or (
+            isinstance(value, Integral | Symbolic) and not isinstance(value, bool)
+        )
+
+    if isinstance(part, slice):
+        return is_place(part.start) and is_place(part.stop) and part.step in (None, 1)
+    return part is ... or is_place(part)
+
+
+def _span(part: Any, size: Dim) -> tuple[Dim, Dim]:
+    """The start and length of an index or a slice. Only fixed sizes cut a slice short."""
+
+    def from_start(place: Dim) -> Dim:
+        return place + size if isinstance(place, Integral) and place < 0 else place
+
+    if not isinstance(part, slice):
+        return from_start(part), 1
+    start, stop = part.start or 0, size if part.stop is None else part.stop
+    if isinstance(size, int) and not any(isinstance(dim, Symbolic) for dim in (start, stop)):
+        start, stop, _ = part.indices(size)
+        return start, max(stop - start, 0)
+    return from_start(start), from_start(stop) - from_start(start)
+
+
 class LayoutOps(Builder):
     def reshape(self, x: Operand, shape: ShapeLike) -> Node:
         """The same elements in row-major order. One dimension may be -1."""
@@ -172,10 +200,28 @@ class LayoutOps(Builder):
     def narrow(self, x: Operand, axis: int, start: Dim, length: Dim) -> Node:
         """`length` elements along an axis, from `start` on."""
         x = self.node(x)
-        axis, (start, length) = as_axis("narrow", x, axis), as_shape([start, length])
+        axis, (start, length) = as_axis("narrow", x, axis), as_shape([start, length], -math.inf)
         if (start, length) == (0, x.shape[axis]):
             return x
         return self.apply(NARROW, x, axis=axis, start=start, length=length)
+
+    def subscript(self, x: Operand, index: Any) -> Node:
+        """`x[index]`, for whole numbers, slices without a step, `...` and None."""
+        x, parts = self.node(x), list(index) if isinstance(index, tuple) else [index]
+        with self.checking("subscript", x):
+            require(all(map(_is_plain_index, parts)), f"cannot take {index}; use gather or flip")
+            spare = x.ndim - sum(part is not None and part is not ... for part in parts)
+            require(spare >= 0 and parts.count(...) <= 1, f"too many indices in {index}")
+        dots = parts.index(...) if ... in parts else len(parts)
+        parts[dots : dots + 1] = [slice(None)] * spare
+        for axis, part in enumerate(part for part in parts if part is not None):
+            x = self.narrow(x, axis, *_span(part, x.shape[axis]))
+        shape: list[Dim] = []
+        sizes = iter(x.shape)
+        for part in parts:
+            size = 1 if part is None else next(sizes)
+            shape += [size] if part is None or isinstance(part, slice) else []
+        return self.reshape(x, shape)
 
     def flip(self, x: Operand, axis: Axes = None) -> Node:
         """`x` in reverse order along some axes, by default all."""
@@ -187,7 +233,8 @@ class LayoutOps(Builder):
         x = self.node(x)
         if np.shape(np.array(widths, object)) != (x.ndim, 2) and (x.ndim or len(widths)):
             raise RlxError(f"pad({x.type}): give (before, after) for each axis, not {widths}")
-        pairs, fill = tuple(map(as_shape, widths)), as_array("pad's value", value, x.dtype)
+        pairs = tuple(as_shape(pair, -math.inf) for pair in widths)
+        fill = as_array("pad's value", value, x.dtype)
         if fill.size != 1:
             raise RlxError(f"pad({x.type}): the value must be one number, not {value}")
         if all(pair == (0, 0) for pair in pairs):

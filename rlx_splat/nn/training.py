@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx_splat.checks import check_real
+from rlx_splat.checks import check_real, finite_array
 from rlx_splat.errors import RlxError
 from rlx_splat.ir import Graph, Node, backpropagate
 from rlx_splat.ir.node import FLOAT32, Operand, ancestors
@@ -82,7 +82,7 @@ def adam(
     params: Params = None,
 ) -> None:
     """Make each run of `g` a step of Adam. `rate` and `params` are as for `sgd`."""
-    for beta in betas:
+    for beta in finite_array("betas", betas, (2,)):
         check_real("each of betas", beta, 0, 1)
     gradients = _gradients(g, loss, params)
     # What an average of ones has reached. Unlike 1 - beta ** steps, it keeps its digits early on.
