@@ -14,9 +14,9 @@ class Recipe:
     them to a capture.
     """
 
-    steps: int = 10_000
+    steps: int = 8000
     splats: int = 500_000
-    stereo_points: int = 60_000
+    stereo_points: int = 30_000
     first_opacity: float = 0.3
 
     half_size_until: float = 0.5
@@ -25,23 +25,23 @@ class Recipe:
     sh_interval: float = 0.1
 
     l1: float = 0.7
-    l2: tuple[float, float] = (6.0, 12.0)
+    l2: tuple[float, float] = (0.5, 15.0)
     ssim: float = 0.3
     random_background: bool = True  # photos with alpha always get one
     exposure_rate: float = 0.3
     hand_over_at: float = 0.25
 
     haste: float = 1.0  # multiplies every rate, so that a short fit gets as far
-    position_rate: tuple[float, float] = (5e-4, 3e-5)  # times the splat's distance
+    position_rate: tuple[float, float] = (1e-3, 3e-5)  # times the splat's distance
     scale_rate: tuple[float, float] = (0.03, 0.012)
     rotation_rate: tuple[float, float] = (0.01, 0.002)
     opacity_rate: tuple[float, float] = (0.04, 0.012)
-    color_rate: tuple[float, float] = (0.005, 0.001)
-    sh_rate: tuple[float, float] = (0.006, 0.0024)
+    color_rate: tuple[float, float] = (0.003, 0.0006)
+    sh_rate: tuple[float, float] = (0.01, 0.003)
     sh_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.995)
     ease_from: float = 0.75
-    ease_to: float = 0.15
+    ease_to: float = 0.2
 
     opacity_penalty: float = 0.015
     scale_penalty: float = 0.0
@@ -56,7 +56,7 @@ class Recipe:
     prune_until: float = 0.85
     least_pull: float = 5e-4
     faintest: float = 0.02
-    split: tuple[float, float, float, float] = (0.9, 0.6, 0.9, 0.7)
+    split: tuple[float, float, float, float] = (1.2, 0.55, 0.9, 0.65)
     fade: float = 1.0
     resets: tuple[float, ...] = ()
     reset_to: float = 0.05
@@ -79,7 +79,7 @@ class Recipe:
 
 
 PRESETS = {
-    "fast": Recipe(steps=4000),
+    "fast": Recipe(steps=3500, stereo_points=10_000, splats=300_000),
     "default": Recipe(),
     "quality": Recipe(steps=30_000, splats=1_000_000),
 }

@@ -28,6 +28,7 @@ MAX_PLANES = 80
 FARTHEST = 30  # times a view's typical depth; whatever is beyond, such as sky, is put here
 CHANNEL_COST = 20  # the most that one of a pixel's four features can cost
 NO_MATCH = np.uint32(0x7F7F7F7F)  # features that differ that much from all real ones
+MAX_THREADS = 6  # more only queue for the GIL
 CHUNK = 1 << 18
 CHANCE_SHIFT = 4  # pixels by which a picture is moved to see what a wrong match costs
 LEAD = 0.06  # the share by which a depth's cost must beat that of any other, to count at all
@@ -368,7 +369,7 @@ def stereo_points(
     pixels = int(np.clip(PIXELS_PER_POINT * count / len(references), 3000, 30_000))
     matcher = _Matcher(rig, photos, known, pixels)
 
-    with ThreadPoolExecutor(thread_count(), "rlx-splat-stereo") as pool:
+    with ThreadPoolExecutor(min(thread_count(), MAX_THREADS), "rlx-splat-stereo") as pool:
         maps = [each for each in pool.map(matcher.depth_map, references) if each is not None]
         if not maps:
             return nothing
