@@ -9,7 +9,8 @@ import rlx_splat as rs
 from rlx_splat.ir import backpropagate, evaluate, optimize, symbol
 from rlx_splat.ir.shapes import resolve
 
-SEEDS = range(*map(int, os.environ.get("RLX_SPLAT_GRAPH_SEEDS", "0 24").split()))
+SEEDS = [*range(*map(int, os.environ.get("RLX_SPLAT_GRAPH_SEEDS", "0 24").split()))]
+SEEDS.append(130)  # many tiny stages in one launch, on which LLVM can hang
 
 
 class Maker:

@@ -155,7 +155,10 @@ class Trace:
         with self._range((workers - 1) * _CPU_GRAIN + 1) as self.known["turn.0"]:
             turn = symbol("turn.0")
             with self.when(terms.at_least(0, turn % _CPU_GRAIN)):
-                worker = self.known["worker.0"] = self.index(turn // _CPU_GRAIN)
+                # LLVM must not know the bounds. It would write many small stages out as one
+                # block of code, on which its back end can work for ever.
+                hidden_zero = next(iter(self._arrays.values())).shape[0] >> 31
+                worker = self.known["worker.0"] = self.index(turn // _CPU_GRAIN) + hidden_zero
                 if vectorised:
                     self._apart(each_worker, **{"worker.0": worker})
                 else:
