@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 import rlx_splat as rs
+from rlx_splat.fit.densify import SplitAndPrune
 from rlx_splat.fit.loss import PHOTO_LOSS
 from rlx_splat.fit.metrics import compare
 from rlx_splat.fit.photos import DevicePhotos, pack_photo
+from rlx_splat.fit.recipe import Recipe
 from rlx_splat.fit.splats import Splats
 from rlx_splat.kernels.devices import use_device
-from rlx_splat.kernels.fit import layout
+from rlx_splat.kernels.fit import adam, layout
 from rlx_splat.kernels.fit.loss import photo_loss
 from rlx_splat.scene import scene_shapes
 
@@ -74,9 +77,121 @@ def test_photos_shrink(device, room):
     view = masked_view(np.random.default_rng(2), 11, 14)
     with rs.PhotoCache([view], 0) as cache, use_device(device) as held:
         photos = DevicePhotos(cache, room)
-        whole, small = (photos.get(held, 0, shrink)[0].numpy() for shrink in (1, 2))
+        whole, small = (photos.get(held, 0, shrink).numpy() for shrink in (1, 2))
     np.testing.assert_array_equal(whole, pack_photo(view.load()))
     known = view.load().mask[:10].reshape(5, 2, 7, 2).all(axis=(1, 3))
     means = view.load().pixels[:10].reshape(5, 2, 7, 2, 4).mean(axis=(1, 3))
     np.testing.assert_array_equal(small != layout.UNKNOWN_PIXEL, known)
     np.testing.assert_allclose(small[..., None].view(np.uint8)[known], means[known], atol=0.5)
+
+
+RATES = {"position": 0.01, "scale": 0.02, "rotation": 0.03, "opacity": 0.04, "color": 0.05}
+
+
+def take_step(device, splats, gradients, screen, dropout=0.0):
+    with use_device(device) as held:
+        resident = Splats(*map(held.upload, splats.everything()))
+        skipped = held.upload(np.zeros(1, np.int32))
+        held.launch(
+            adam.update,
+            *(*resident.arrays(), *map(held.upload, (*gradients.arrays(), screen))),
+            *(resident.notes, skipped, len(splats), 16, 9, *RATES.values()),
+            *(0.06, 0.0, 0.9, 0.99, 0.5, 0.0, 1e-4, 100.0, dropout, 7),
+        )
+        return Splats(*(array.numpy() for array in resident.everything())), skipped.numpy()[0]
+
+
+def test_update_is_adam(device):
+    rng = np.random.default_rng(3)
+    old, d = random_splats(rng, 300, 16), random_splats(rng, 300, 16)
+    screen = rng.random((300, 4), np.float32)
+    screen[::3] = 0
+    d.colors[5, 1], d.positions[7, 0], screen[8, 3] = np.nan, np.inf, np.nan
+    new, skipped = take_step(device, old, d, screen)
+
+    bad = np.isin(np.arange(300), [5, 7, 8])
+    assert skipped == 3
+    for name in ("positions", "scales", "rotations", "colors", "sh_coeffs"):
+        np.testing.assert_array_equal(getattr(new, name)[bad], getattr(old, name)[bad])
+    np.testing.assert_array_equal(new.notes[:, bad], old.notes[:, bad])
+
+    def check(found, expected):
+        np.testing.assert_allclose(found[~bad], expected[~bad], rtol=1e-4, atol=1e-5)
+
+    notes, seen = old.notes.T, screen[:, 2] > 0
+    distance, logit = notes[:, [layout.DISTANCE]], notes[:, layout.LOGIT]
+    d_logit = (d.opacities + 0.5 * seen) * old.opacities * (1 - old.opacities)
+    gradient = np.c_[d.positions * distance, d.scales, d.rotations, d_logit, d.colors]
+    gradient[bad] = 0
+    momentum = 0.9 * notes[:, :14] + 0.1 * gradient
+    variance = 0.99 * notes[:, 14:28] + 0.01 * gradient**2
+    step = momentum / np.sqrt(variance) * np.repeat(list(RATES.values()), [3, 3, 4, 1, 3])
+    turned = old.rotations - step[:, 6:10]
+    sh_step = 0.06 * d.sh_coeffs / np.sqrt(variance[:, None, 11:]) * seen[:, None, None]
+    sh_step[:, [0, *range(9, 16)]] = 0
+    check(new.notes.T[:, :28], np.c_[momentum, variance])
+    check(new.positions, old.positions - step[:, :3] * distance)
+    check(new.scales, old.scales - step[:, 3:6])
+    check(new.rotations, turned / np.linalg.norm(turned, axis=1, keepdims=True))
+    check(new.opacities, sigmoid(logit - step[:, 10]))
+    check(new.colors, old.colors - step[:, 11:])
+    check(new.sh_coeffs, old.sh_coeffs - sh_step)
+    check(new.notes[layout.PULL], notes[:, layout.PULL] + 100 * np.hypot(*screen.T[2:]))
+    check(new.notes[layout.SEEN], notes[:, layout.SEEN] + seen)
+
+
+def test_dropout_hides_splats_for_one_step(device):
+    splats = random_splats(np.random.default_rng(4), 4000, 16)
+    screen = np.ones((4000, 4), np.float32)
+    dropped, _ = take_step(device, splats, splats, screen, dropout=0.25)
+    assert np.mean(dropped.opacities == 0) == pytest.approx(0.25, abs=0.03)
+    assert take_step(device, dropped, splats, screen)[0].opacities.min() > 0.5
+
+
+@pytest.mark.parametrize(("count", "room"), [(1, 10), (257, 10**6), (70_001, 10**6), (3000, 2800)])
+def test_splitting_and_pruning(device, count, room):
+    rng = np.random.default_rng(5)
+    old = random_splats(rng, count, 1)
+    old.positions[:] *= 0.5
+    old.colors[:, 0] = np.arange(count)  # to tell where each new splat came from
+    old.positions[5:6] = CAMERA.position + 0.1
+    pulls = np.exp(rng.normal(size=count)) * 1e-3
+    old.notes[layout.SEEN] = rng.integers(1, 9, count)
+    old.notes[layout.PULL] = pulls * old.notes[layout.SEEN]
+    faint = np.arange(count) % 5 == 4
+    old.notes[layout.LOGIT, faint] = -6
+    recipe = Recipe(steps=100, splats=room, least_pull=1e-3, grow_until=0.3)
+    with use_device(device) as held:
+        view = rs.View.from_image(np.ones((4, 4)), CAMERA)
+        densify = SplitAndPrune(held, recipe, [view], np.zeros(3), clearances=np.ones(1))
+        resident = Splats(*map(held.upload, old.everything()))
+        assert densify(held, resident, 29) is resident
+        new = Splats(*(array.numpy() for array in densify(held, resident, 30).everything()))
+
+    source = new.colors[:, 0].astype(int)
+    copies = np.bincount(source, minlength=count)
+    assert (np.diff(source) >= 0).all()
+    np.testing.assert_array_equal(copies == 0, faint | (np.arange(count) == 5))
+    assert pulls[copies == 2].min(initial=np.inf) > pulls[copies == 1].max(initial=0)
+    if room > 2 * count:
+        np.testing.assert_array_equal(copies == 2, (pulls > 1e-3) & (copies > 0))
+    else:
+        assert 0.98 * room < len(new) <= room
+    np.testing.assert_array_equal(new.sh_coeffs[:, :1], old.sh_coeffs[source])
+    assert new.sh_coeffs.shape[1] == 16 and not new.sh_coeffs[:, 1:].any()
+    assert not new.notes[[layout.PULL, layout.SEEN]].any()
+    distances = np.linalg.norm(old.positions[source] - CAMERA.position, axis=1)
+    np.testing.assert_allclose(new.notes[layout.DISTANCE], distances, rtol=1e-5)
+
+    # In the parent's own frame, a half lies along the longest axis.
+    offset, along, across, dimming = recipe.split
+    halves = copies[source] == 2
+    longest = np.eye(3)[old.scales[source].argmax(axis=1)] * halves[:, None]
+    side = np.where(np.diff(source, prepend=-1) == 0, -1, 1)[:, None]
+    turns = Rotation.from_quat(np.roll(old.rotations[source], -1, axis=1))
+    shift = turns.apply(offset * side * longest * np.exp(old.scales[source]))
+    np.testing.assert_allclose(new.positions, old.positions[source] + shift, atol=1e-5)
+    shrinking = np.log(np.where(longest, along, across)) * halves[:, None]
+    np.testing.assert_allclose(new.scales, old.scales[source] + shrinking, atol=1e-5)
+    expected = old.opacities[source] * np.where(halves, dimming, 1)
+    np.testing.assert_allclose(sigmoid(new.notes[layout.LOGIT]), expected, atol=1e-5)

@@ -143,15 +143,12 @@ def settle(
     along: float,
     across: float,
     dimming: float,
-    fade: float,
-    most_opaque: float,
 ) -> Nothing:
-    """Move the halves of each split apart along its longest axis, and fade all splats.
+    """Move the halves of each split apart along its longest axis, and count pulls anew.
 
     `offset` is in standard deviations. `along` and `across` multiply a half's sizes.
     """
     for index in range(count):
-        opacity = sigmoid(notes[LOGIT * count + index])
         kind = sources[index] & 3
         if kind != _WHOLE:
             log_scale = read_vector(scales, 3 * index, 3)
@@ -163,13 +160,10 @@ def settle(
             turn = rotation_matrix(read_vector(rotations, 4 * index, 4))
             write_vector(positions, 3 * index, read_vector(positions, 3 * index, 3) + turn @ shift)
             write_vector(scales, 3 * index, log_scale + ti.log(ti.select(longest, along, across)))
-            opacity *= dimming
+            opacity = dimming * sigmoid(notes[LOGIT * count + index])
+            opacities[index] = opacity
+            notes[LOGIT * count + index] = ti.log(opacity / (1 - opacity))
             for k in range(PARAMETERS):
                 notes[(MOMENTUM + k) * count + index] = 0.0
-        if notes[SEEN * count + index] > 0:
-            opacity *= fade
-        opacity = ti.math.clamp(opacity, 1e-4, ti.min(most_opaque, 1 - 1e-4))
-        opacities[index] = opacity
-        notes[LOGIT * count + index] = ti.log(opacity / (1 - opacity))
         notes[PULL * count + index] = 0.0
         notes[SEEN * count + index] = 0.0

@@ -61,7 +61,7 @@ class SplitAndPrune:
         self, device: Device, splats: Splats[DeviceArray], step: int
     ) -> Splats[DeviceArray]:
         recipe, count = self.recipe, len(splats)
-        time, last_time = step / recipe.steps, (step - self.interval) / recipe.steps
+        time = step / recipe.steps
         if step % self.interval or not 0 < time <= recipe.prune_until or not count:
             return splats
         frusta = self._frusta, self._frusta.shape[0]
@@ -85,13 +85,7 @@ class SplitAndPrune:
         device.launch(refine.list_sources, ranks, count, splitting, chunks, starts, sources)
         sh_count = SH_COUNTS[-1] if time >= recipe.sh_from else 1
         new = _gather(device, splats, sources, sh_count)
-        fade = recipe.fade if time <= recipe.grow_until else 1.0
-        most_opaque = recipe.reset_to if any(last_time < t <= time for t in recipe.resets) else 1.0
-        device.launch(
-            refine.settle,
-            *(*new.arrays()[:4], new.notes, sources, len(new)),
-            *(*recipe.split, fade, most_opaque),
-        )
+        device.launch(refine.settle, *new.arrays()[:4], new.notes, sources, len(new), *recipe.split)
         return new
 
     def _most_new(self, kept: int, time: float) -> int:

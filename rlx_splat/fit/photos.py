@@ -27,25 +27,23 @@ class DevicePhotos:
     def __init__(self, source: PhotoCache, max_bytes: int) -> None:
         self.source = source
         self._room = max_bytes
-        self._kept: dict[int, tuple[DeviceArray, bool]] = {}
+        self._kept: dict[int, DeviceArray] = {}
 
     def expect(self, indices: Iterable[int]) -> None:
         """Start to decode those of these photos that are not on the device."""
         self.source.prefetch(index for index in indices if index not in self._kept)
 
-    def get(self, device: Device, index: int, shrink: int) -> tuple[DeviceArray, bool]:
-        """The photo, `shrink` times smaller, and whether it has alpha."""
-        if index in self._kept:
-            words, has_alpha = self._kept[index]
-        else:
-            photo = self.source.get(index)
-            words, has_alpha = device.borrow(pack_photo(photo)), photo.has_alpha
+    def get(self, device: Device, index: int, shrink: int) -> DeviceArray:
+        """The photo, `shrink` times smaller."""
+        words = self._kept.get(index)
+        if words is None:
+            words = device.borrow(pack_photo(self.source.get(index)))
             if words.nbytes <= self._room:
                 self._room -= words.nbytes
-                self._kept[index] = words, has_alpha
+                self._kept[index] = words
         if shrink == 1:
-            return words, has_alpha
+            return words
         height, width = (side // shrink for side in words.shape)
         small = device.empty((height, width), np.int32)
         device.launch(shrink_photo, words, words.shape[1], shrink, small, width, height)
-        return small, has_alpha
+        return small

@@ -27,7 +27,6 @@ class Recipe:
     l1: float = 0.7
     l2: tuple[float, float] = (0.5, 15.0)
     ssim: float = 0.3
-    random_background: bool = True  # photos with alpha always get one
     exposure_rate: float = 0.3
     hand_over_at: float = 0.25
 
@@ -57,9 +56,6 @@ class Recipe:
     least_pull: float = 5e-4
     faintest: float = 0.02
     split: tuple[float, float, float, float] = (1.2, 0.55, 0.9, 0.65)
-    fade: float = 1.0
-    resets: tuple[float, ...] = ()
-    reset_to: float = 0.05
 
     def scaled(self, photos: int, pixels: float, steps: int | None = None) -> "Recipe":
         """For this many photos of this mean size."""

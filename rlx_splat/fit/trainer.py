@@ -22,7 +22,6 @@ from rlx_splat.scene import SH_COUNTS
 
 _SMALLEST_SIDE = 64  # photos are not shrunk below this
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
-_BLACK = 0.0, 0.0, 0.0
 
 
 class Trainer:
@@ -76,7 +75,7 @@ class Trainer:
         )
         while shrink > 1 and min(view.width, view.height) < _SMALLEST_SIDE * shrink:
             shrink //= 2
-        photo, has_alpha = self.photos.get(device, index, shrink)
+        photo = self.photos.get(device, index, shrink)
         height, width = photo.shape
         splats = self.densify(device, self.splats, self.step)
 
@@ -88,7 +87,7 @@ class Trainer:
         device.launch(
             begin_step,
             *(self._cameras, self._exposures, self._neighbours, index, shrink, share),
-            *(background if has_alpha or recipe.random_background else _BLACK),
+            *background,
             *(recipe.l1, between(recipe.l2, time), recipe.ssim, self._meta, self._terms),
         )
         totals, *gradients = step_executable(device.name, width, height).compiled.run(
@@ -109,7 +108,10 @@ class Trainer:
         self.step += 1
 
     def _next_view(self) -> tuple[int, list[float]]:
-        """Each pass takes all views in a new order, each with a new background."""
+        """Each pass takes all views in a new order.
+
+        A random background shows through any hole, so surfaces become opaque and cut-outs clean.
+        """
         number, place = divmod(self.step, len(self.views))
         if number != self._pass:
             rng = np.random.default_rng([self.seed, number])
