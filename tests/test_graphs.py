@@ -210,15 +210,12 @@ def test_a_long_chain_compiles():
     assert rs.Session("cpu").compile(g).run({"x": np.zeros(4)})[0].tolist() == [1100] * 4
 
 
-def test_the_kernel_cache_tells_large_cpu_stages_apart(python, tmp_path):
+def test_large_cpu_stages_are_told_apart_without_the_disk_cache(python):
     """Their bodies are functions of their own, and all else about the two kernels is the same."""
     program = """if True:
-        import sys, numpy as np, rlx_splat as rs
-        g = rs.Graph()
-        g.set_outputs([getattr(g, sys.argv[1])(g.input("x", 100_000))])
-        print(rs.Session("cpu").compile(g).run({"x": np.full(100_000, 1.5)})[0].mean())"""
-    cache = {"TI_OFFLINE_CACHE_FILE_PATH": str(tmp_path / "cache")}
-    assert [python("-c", program, op, **cache).stdout for op in ("floor", "ceil")] == [
-        "1.0\n",
-        "2.0\n",
-    ]
+        import numpy as np, rlx_splat as rs
+        for op in (rs.Graph.floor, rs.Graph.ceil):
+            g = rs.Graph()
+            g.set_outputs([op(g, g.input("x", 100_000))])
+            print(rs.Session("cpu").compile(g).run({"x": np.full(100_000, 1.5)})[0].mean())"""
+    assert python("-c", program, TI_OFFLINE_CACHE="0").stdout.split() == ["1.0", "2.0"]

@@ -79,7 +79,7 @@ class CpuLoops:
                 _reduce(trace, stage, stage.over, ways=self.ways)
                 trace.store(stage.stores)
 
-        trace.cores(task, self.workers, self.vectorised, work)
+        trace.cores(task, self.workers, stage.description() if self.vectorised else None, work)
 
 
 @dataclass(frozen=True)

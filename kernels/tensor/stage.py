@@ -111,6 +111,14 @@ class Stage:
         parts = [*self.parts, *terms.walk(store.place for store in self.stores)]
         return {arg for part in parts for arg in part.args if isinstance(arg, Symbolic)}
 
+    def description(self) -> bytes:
+        """The same in every process, and different for a stage that does anything else."""
+        parts = terms.walk(part for store in self.stores for part in store[:3])
+        numbers = {part: f"#{number}" for number, part in enumerate(parts)}
+        rows = [(part.op, part.dtype, *part.args) for part in parts] + list(self.stores)
+        lines = [[numbers.get(item, item) for item in row] for row in rows]
+        return repr((self.axes, self.over, self.schedule, lines)).encode()
+
     def rewritten(
         self, known: Mapping[str, Dim], change: Callable[[Term], Term] | None = None, **fields: Any
     ) -> Stage:

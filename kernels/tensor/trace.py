@@ -4,6 +4,7 @@ The functions here run once, at compile time. They use the builder that Taichi's
 uses, because a stage is data and has no Python source for that front end to read.
 """
 
+import hashlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -91,12 +92,16 @@ class Trace:
         _builder().begin_frontend_if_false()
         _builder().pop_scope()
 
-    def _apart(self, work: Callable[["Trace"], None], **numbers: Value) -> None:
+    def _apart(self, name: bytes, work: Callable[["Trace"], None], **numbers: Value) -> None:
         """Trace `work` as a function of its own, which LLVM then inlines.
 
         A kernel fetches an array's address again after every store, which keeps loops from being
         vectorised. A function holds its arguments in registers.
+
+        Taichi can take kernels that differ only in their functions for one. So `name`, which must
+        differ for different work, is written into the kernel itself.
         """
+        hold(Expr(int.from_bytes(hashlib.sha256(name).digest()[:7]), dtype=ti.i64))
         numbers = {**self.known.maps[-1], **numbers}
         kinds = [*(array_kind(array.dtype) for array in self._arrays), *[ti.i32] * len(numbers)]
 
@@ -140,9 +145,9 @@ class Trace:
             each_range_for(self, index)
 
     def cores(
-        self, axis: Axis, workers: int, vectorised: bool, work: Callable[["Trace"], None]
+        self, axis: Axis, workers: int, apart: bytes | None, work: Callable[["Trace"], None]
     ) -> None:
-        """A CPU loop, in equal runs on this many threads."""
+        """A CPU loop, in equal runs on this many threads. `apart` is a name for `_apart`."""
 
         def each_worker(trace: Trace) -> None:
             run = trace.index(ceil_div(axis.extent, workers))
@@ -159,8 +164,8 @@ class Trace:
                 # block of code, on which its back end can work for ever.
                 hidden_zero = next(iter(self._arrays.values())).shape[0] >> 31
                 worker = self.known["worker.0"] = self.index(turn // _CPU_GRAIN) + hidden_zero
-                if vectorised:
-                    self._apart(each_worker, **{"worker.0": worker})
+                if apart:
+                    self._apart(apart, each_worker, **{"worker.0": worker})
                 else:
                     each_worker(self)
 
