@@ -21,16 +21,16 @@ class _Numbering:
 
     _SPACING = 32
     kernel: object = None
-    loop: object = None
     loops = 0
 
     def make_room(self) -> None:
         kernel = ti.lang.impl.get_runtime().compiling_callable
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         loop = [frame for frame in frames if frame.f_code.co_name.endswith("range_for")][-1]
-        if loop is not self.loop:
+        if "has_room" not in loop.f_locals:  # a mark, as holding the frame would hold its arrays
+            loop.f_locals["has_room"] = True
             self.loops = self.loops + 1 if kernel is self.kernel else 0
-            self.kernel, self.loop = kernel, loop
+            self.kernel = kernel
             for _ in range(self.loops * self._SPACING):
                 statement = ti.lang.impl.call_internal("do_nothing")
                 kernel.ast_builder().insert_expr_stmt(statement.ptr)

@@ -28,14 +28,14 @@ class Variant(NamedTuple):
     screen: bool = False  # whether the backward also gives the screen gradients
 
 
-# The `bins` buffer: a header, then a row for each bin. A row fills a memory sector, as atomics
-# on one sector take turns.
+# The `bins` buffer: a header, then a row for each bin. Rows are far apart, as atomics on
+# neighbouring addresses take turns.
 ENTRIES_LOW = 0  # list entries to make room for: the low 30 bits
 ENTRIES_HIGH = 1
 EXTRA_PARTS = 2  # how many sorting jobs there are beyond one for each bin
 LOOPS_CUT = 3  # set when a software driver ended a loop early
 HEADER = 8
-BIN_ROW = 8
+BIN_ROW = 64
 END = 0  # first the count of splats, then the end of the list as it fills
 START = 1
 PARTS = 2  # how many jobs sort the list
