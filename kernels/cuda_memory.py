@@ -14,6 +14,7 @@ from rlx_splat.kernels.memory import HostMemory, Memory
 # many results get ordinary memory past this many bytes.
 _MOST_PINNED = 512 << 20
 _SMALL_WRITE = 64 << 10
+_DATA_POINTER = 1  # its place in the struct that stands for an array argument
 
 
 class _PinnedMemory(HostMemory):
@@ -74,7 +75,8 @@ class CudaMemory(Memory):
         return wait
 
     def bind(self, context: Any, slot: tuple[int], handle: int, length: int) -> None:
-        context.set_arg_external_array_with_shape(slot, handle, 1, (length,), 0)
+        # Straight into the argument's pointer. Taichi would ask the driver where each array lives.
+        context.set_struct_arg_uint((slot[0], _DATA_POINTER), handle)
 
 
 @cache

@@ -105,7 +105,8 @@ class Memory(ABC):
 
     def take(self, size: int) -> Block:
         """A block of at least `size` bytes, with anything in it."""
-        self._collect()
+        if self.dropped:
+            self._collect()
         rounded = _block_size(size)
         if rounded > 8 * _PAGE and not self._idle.get(rounded):
             near = range(rounded, rounded + rounded // 8, _PAGE)
@@ -115,7 +116,8 @@ class Memory(ABC):
             handle = idle.pop()
         else:
             handle = self._grow(rounded)
-        self.peak_bytes = max(self.peak_bytes, self.held_bytes - self._idle_bytes)
+        if (used := self.held_bytes - self._idle_bytes) > self.peak_bytes:
+            self.peak_bytes = used
         return self.adopt(Block(self, handle, rounded))
 
     def _grow(self, size: int) -> Any:
