@@ -52,9 +52,9 @@ def test_tinyconv_learns_digits(device, test_data):
     nn.adam(model.graph, model.loss, model.graph.input("rate", ()))
     step = session.compile(model.graph)
     step.set_params(nn.init_params(model.graph))
-    batches = np.concatenate([RANDOM(n).permutation(len(train)) for n in range(5)]).reshape(-1, 100)
+    batches = np.concatenate([RANDOM(n).permutation(len(train)) for n in range(5)]).reshape(-1, 50)
     for n, batch in enumerate(batches):
-        rate = 0.02 * (1 - n / len(batches))
+        rate = 0.01 * (1 - n / len(batches))
         step.run({"images": train[batch], "labels": labels[batch], "rate": rate}, on_device=True)
     classify.set_params({p.name: step.get_param(p.name, on_device=True) for p in model.params})
     _, logits = classify.run({"images": test, "labels": digits["test_labels"]})

@@ -24,7 +24,10 @@ from rlx_splat.runtime.formulas import RULES
 
 def assert_like_numpy(device, g, values):
     found = rs.Session(device).compile(g).run(values)
-    assert max(map(array_error, found, evaluate(g, values))) <= OP_TOLERANCE
+    results = zip(g.outputs, found, evaluate(g, values), strict=True)
+    assert not [
+        f"{node}: {x.ravel()[:6]}" for node, x, y in results if array_error(x, y) > OP_TOLERANCE
+    ]
 
 
 @pytest.mark.parametrize("name", OP_CASES)

@@ -35,6 +35,11 @@ def constant(value: Any, dtype: np.dtype) -> Value:
     return Expr(value if dtype == FLOAT else int(value), dtype=COMPUTED_AS[dtype])
 
 
+def hidden(value: Value, zero: Value) -> Value:
+    """A float that the compiler can neither see through nor regroup, given a zero it cannot see."""
+    return ti.bit_cast(ti.bit_cast(value, ti.i32) ^ zero, ti.f32)
+
+
 def _truth(condition: Value) -> Value:
     return ti.select(condition, 1, 0)
 
@@ -45,6 +50,10 @@ def _magnitude_bits(x: Value) -> Value:
 
 def _isnan(x: Value) -> Value:
     return (x == x) == 0 if lanes.target.name == "cpu" else _magnitude_bits(x) > _INFINITY
+
+
+def _or_nan(x: Value, spoilt: Value) -> Value:
+    return ti.bit_cast(ti.bit_cast(x, ti.i32) | ti.select(spoilt, _NAN, 0), ti.f32)
 
 
 def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
@@ -157,8 +166,7 @@ def _keeping_nan(pick: Callable) -> Callable:
     """A CPU has one instruction for this choice, and would need a branch for any other."""
 
     def extreme(a: Value, b: Value) -> Value:
-        spoilt = ti.select(_isnan(a) | _isnan(b), _NAN, 0)
-        return ti.bit_cast(ti.bit_cast(ti.select(pick(a, b), a, b), ti.i32) | spoilt, ti.f32)
+        return _or_nan(ti.select(pick(a, b), a, b), _isnan(a) | _isnan(b))
 
     return extreme
 
@@ -220,6 +228,10 @@ _FLOAT_OPS: dict[str, Callable] = {
 }
 
 
+# A shader compiler turns their comparisons into min, max or sign, which drop a NaN.
+_LOSING_NAN = {"relu", "sign", "tanh", "sigmoid", "softplus", "erf", "exp", "expm1"}
+
+
 def apply(op: str, given: np.dtype, result: np.dtype, *args: Value) -> Value:
     """An op on variables, the last of which has the type `given`."""
     if op == "cast" and result == BOOL:
@@ -228,5 +240,7 @@ def apply(op: str, given: np.dtype, result: np.dtype, *args: Value) -> Value:
         # Mesa 22 gets it wrong when a number that it sees being widened is compared to a constant.
         sign = constant(1 << 31, LONG)
         return (ti.cast(ti.cast(args[0], ti.u32), ti.i64) ^ sign) - sign
+    if given == FLOAT and op in _LOSING_NAN and lanes.target.name in ("vulkan", "metal"):
+        return _or_nan(_FLOAT_OPS[op](*args), _isnan(args[0]))
     value = args[0] if op == "cast" else (_FLOAT_OPS if given == FLOAT else _OPS)[op](*args)
     return ti.cast(value, COMPUTED_AS[result])

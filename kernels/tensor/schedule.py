@@ -26,7 +26,7 @@ from rlx_splat.kernels.tensor.trace import cpu_cores
 from rlx_splat.symbolic import Dim, product, symbols_in, terms_of, value_of
 
 _BUSY_THREADS = 1 << 18  # enough to fill a large GPU
-_SHARED_FLOATS, _CUDA_SHARED_FLOATS = 8192, 12000  # the first is Metal's limit
+_SHARED_FLOATS, _CUDA_SHARED_FLOATS = 8192, 8448  # the first is Metal's limit
 _LEAST_TILED = 1 << 21  # products; fewer are done by the time that a launch takes anyway
 _LEAST_FOR_BLAS = 1 << 17
 _MOST_WRITTEN_FOR_BLAS = 1 << 28

@@ -49,7 +49,7 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
             depths.add(problem.period)
         for depth in sorted(depths):
             tiles = GpuTiles(left, right, depth, slices)
-            if tiles.shared_floats > problem.room or _registers(tiles) > 32768 // threads:
+            if tiles.shared_floats > problem.room or _registers(tiles) - 8 > 32768 // threads:
                 continue
             yield Tiling(tiles, None)
             blocks, steps = _blocks(problem, tiles), math.ceil(problem.depth / depth)
@@ -65,7 +65,7 @@ def _loads(tiles: GpuTiles, side: Side) -> int:
 def _registers(tiles: GpuTiles) -> int:
     left, right = tiles.left, tiles.right
     staged = _loads(tiles, left) + _loads(tiles, right)
-    return left.patch * right.patch + left.patch + right.patch + 2 * staged + 16
+    return left.patch * right.patch + left.patch + right.patch + 2 * staged + 24
 
 
 def _blocks(problem: Problem, tiles: GpuTiles) -> int:
@@ -76,25 +76,27 @@ def _blocks(problem: Problem, tiles: GpuTiles) -> int:
 def cycles(problem: Problem, tiling: Tiling) -> float:
     """Roughly the longer of the time to issue the instructions and that spent waiting for memory.
 
-    The coefficients are fitted to the times of about 100 tilings of 22 products on an H200.
+    The coefficients are chosen against the times of about 190 tilings on an H100 and an H200.
     """
     tiles, piece = tiling
     left, right = tiles.left, tiles.right
     pieces = math.ceil(problem.depth / piece) if piece else 1
     steps = math.ceil((piece or problem.depth) / tiles.depth)
     reads = sum(s.patch / (s.width if tiles.pitch(s) % 4 == 0 else 1) for s in (left, right))
-    step = tiles.depth / tiles.slices * (left.patch * right.patch + 4.5 * reads) + 55
+    step = tiles.depth / tiles.slices * (left.patch * right.patch + 4 * reads) + 20
     for side, operand in ((left, problem.left), (right, problem.right)):
         unpacking = 2 * (tiles.depth % problem.period != 0)
         run = tiles.depth if side.along_depth else side.length
-        step += _loads(tiles, side) * (1.3 * operand.load_cost + unpacking + 45 / min(run, 32))
-    ending = left.patch * right.patch * (14 + 16 / tiles.slices) + 50
+        step += _loads(tiles, side) * (operand.load_cost + unpacking + 32 / min(run, 32))
+    ending = left.patch * right.patch * (6 + 20 / tiles.slices) + 150
     queued = math.ceil(_blocks(problem, tiles) * pieces / _PROCESSORS)
-    resident = min(65536 // (_registers(tiles) * tiles.threads), 50000 // tiles.shared_floats)
+    resident = max(
+        2, min(65536 // (_registers(tiles) * tiles.threads), 50000 // tiles.shared_floats)
+    )
     issuing = queued * (steps * step + ending) * tiles.threads / 128
-    waiting = math.ceil(queued / resident) * ((steps + 2) * (400 + 0.7 * step) + 3 * ending)
+    waiting = math.ceil(queued / resident) * ((steps + 2) * (600 + step) + 3 * ending)
     results = problem.batch * problem.left.size * problem.right.size
-    return math.hypot(issuing, waiting) + (4000 + pieces * results / 200 if piece else 0)
+    return math.hypot(issuing, waiting) + (5000 + pieces * results / 200 if piece else 0)
 
 
 @lru_cache(maxsize=1024)

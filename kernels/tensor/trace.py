@@ -19,10 +19,11 @@ from rlx_splat.kernels.tensor import scalars, terms
 from rlx_splat.kernels.tensor.scalars import COMPUTED_AS, STORED_AS, Expr, hold
 from rlx_splat.kernels.tensor.source import function_of
 from rlx_splat.kernels.tensor.stage import Axis, Store
-from rlx_splat.kernels.tensor.terms import TRUE, Term
+from rlx_splat.kernels.tensor.terms import FLOAT, TRUE, Term
 from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, symbol, terms_of
 
 MOST_ELEMENTS = 1 << 30
+_HUGE = 1000
 _MASK = "mask.0"  # where this is known and zero, loads read the first element instead
 _CPU_GRAIN = 512  # Taichi gives a CPU thread at least this many iterations
 
@@ -162,8 +163,9 @@ class Trace:
             with self.when(terms.at_least(0, turn % _CPU_GRAIN)):
                 # LLVM must not know the bounds. It would write many small stages out as one
                 # block of code, on which its back end can work for ever.
-                hidden_zero = next(iter(self._arrays.values())).shape[0] >> 31
-                worker = self.known["worker.0"] = self.index(turn // _CPU_GRAIN) + hidden_zero
+                worker = self.known["worker.0"] = (
+                    self.index(turn // _CPU_GRAIN) + self._hidden_zero()
+                )
                 if apart:
                     self._apart(apart, each_worker, **{"worker.0": worker})
                 else:
@@ -256,7 +258,17 @@ class Trace:
                     with self.when(terms.term("logical_not", terms.BOOL, condition)):
                         assign(result, self.value(otherwise))
                 return result
-        return scalars.apply(term.op, term.args[-1].dtype, term.dtype, *map(self.value, term.args))
+        args = list(map(self.value, term.args))
+        if target.name in ("vulkan", "metal") and _needs_hiding(term):
+            zero, floats = self._hidden_zero(), [arg.dtype == FLOAT for arg in term.args]
+            args = [
+                hold(scalars.hidden(x, zero)) if f else x for x, f in zip(args, floats, strict=True)
+            ]
+        return scalars.apply(term.op, term.args[-1].dtype, term.dtype, *args)
+
+    def _hidden_zero(self) -> Value:
+        """Zero, but not to the compiler."""
+        return next(iter(self._arrays.values())).shape[0] >> 31
 
     def _place(self, load: Term) -> Value:
         argument, offset = load.args
@@ -279,6 +291,16 @@ class Trace:
                     hold(ti.atomic_add(self._place(place), stored))
                 else:
                     assign(self._place(place), stored)
+
+
+def _needs_hiding(term: Term) -> bool:
+    """Whether an op works on constants alone, or on one that is huge, as a mask's is.
+
+    Shader compilers always use fast math. They take an infinity that they can see for undefined,
+    and multiply `(1 - keep) * -1e38` out, which wipes out whatever is added to it.
+    """
+    known = [terms.literal_value(x) for x in term.args if x.op == "literal" and x.dtype == FLOAT]
+    return len(known) == len(term.args) or not all(abs(number) < _HUGE for number in known)
 
 
 def _unsigned(divide: Any, a: Value, b: Value) -> Value:
