@@ -1,5 +1,6 @@
 """A started Taichi runtime, with its memory."""
 
+import atexit
 import contextlib
 import io
 import math
@@ -15,7 +16,7 @@ from rlx_splat.kernels.arrays import DeviceArray, as_bytes, on_host
 from rlx_splat.kernels.cuda_memory import cuda_memory
 from rlx_splat.kernels.language import ti
 from rlx_splat.kernels.launcher import Launcher
-from rlx_splat.kernels.memory import HOST_MEMORY, Memory
+from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Memory
 from rlx_splat.kernels.shader_memory import ShaderMemory
 
 MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
@@ -46,6 +47,14 @@ def _start_taichi(name: str) -> None:
     finally:
         if overruling is not None:
             os.environ["TI_ARCH"] = overruling
+
+
+@atexit.register
+def _save_kernel_cache() -> None:
+    """Taichi writes its cache as its runtime ends, which a launcher would keep it from doing."""
+    if RUNTIME_LOCK.acquire(timeout=5):  # a daemon thread may be rendering
+        ti.reset()
+        RUNTIME_LOCK.release()
 
 
 class Device:
