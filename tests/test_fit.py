@@ -165,12 +165,12 @@ def test_the_default_cap_follows_the_memory():
 def test_a_gradient_that_is_not_finite_is_skipped_and_reported(monkeypatch):
     from rlx_splat.fit import trainer
 
-    between = trainer.between
+    between, l2 = trainer.between, PRESETS["default"].l2
     spoilt = 40 / QUICK["steps"]
     monkeypatch.setattr(
         trainer,
         "between",
-        lambda ends, time: np.nan if time == spoilt and ends[0] > 1 else between(ends, time),
+        lambda ends, time: np.nan if time == spoilt and ends == l2 else between(ends, time),
     )
     with pytest.warns(UserWarning, match="gradient was not finite"):
         result = rs.fit_scene(as_views(small_photos()), **QUICK)

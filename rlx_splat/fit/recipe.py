@@ -26,7 +26,7 @@ class Recipe:
 
     l1: float = 0.7
     l2: tuple[float, float] = (0.5, 15.0)
-    ssim: float = 0.3
+    ssim: tuple[float, float] = (0.3, 0.3)
     exposure_rate: float = 0.3
     hand_over_at: float = 0.25
 

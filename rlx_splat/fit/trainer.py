@@ -88,7 +88,13 @@ class Trainer:
             begin_step,
             *(self._cameras, self._exposures, self._neighbours, index, shrink, share),
             *background,
-            *(recipe.l1, between(recipe.l2, time), recipe.ssim, self._meta, self._terms),
+            *(
+                recipe.l1,
+                between(recipe.l2, time),
+                between(recipe.ssim, time),
+                self._meta,
+                self._terms,
+            ),
         )
         totals, *gradients = step_executable(device.name, width, height).compiled.run(
             device, [*splats.arrays(), self._meta, photo, self._terms]
