@@ -39,8 +39,8 @@ class Recipe:
     sh_rate: tuple[float, float] = (0.01, 0.003)
     sh_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.995)
-    ease_from: float = 0.75
-    ease_to: float = 0.2
+    ease_from: float = 0.7
+    ease_powers: tuple[float, float] = (1.0, 1.0)
 
     opacity_penalty: float = 0.015
     scale_penalty: float = 0.0

@@ -132,7 +132,7 @@ class Trainer:
         """The update's arguments, from `sh_used` on."""
         recipe = self.recipe
         beta1, beta2 = recipe.betas
-        ease = recipe.ease_to ** max(0.0, (time - recipe.ease_from) / (1 - recipe.ease_from))
+        ease = min(1.0, (1 - time) / (1 - recipe.ease_from))
         scale = (
             recipe.haste * math.sqrt(1 - beta2 ** (self.step + 1)) / (1 - beta1 ** (self.step + 1))
         )
@@ -142,9 +142,9 @@ class Trainer:
         dropout = recipe.dropout * min(1.0, max(0.0, (recipe.dropout_until - time) / 0.15))
         return (
             SH_COUNTS[degree],
-            *[scale * ease * between(rate, time) for rate in geometry],
-            *[scale * math.sqrt(ease) * between(rate, time) for rate in look],
-            recipe.sh_decay * between(recipe.sh_rate, time) * math.sqrt(ease),
+            *[scale * ease ** recipe.ease_powers[0] * between(rate, time) for rate in geometry],
+            *[scale * ease ** recipe.ease_powers[1] * between(rate, time) for rate in look],
+            recipe.sh_decay * between(recipe.sh_rate, time) * ease,
             *(beta1, beta2),
             recipe.opacity_penalty / recipe.splats,
             recipe.scale_penalty / recipe.splats,
