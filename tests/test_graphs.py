@@ -210,7 +210,8 @@ def test_a_long_chain_compiles():
     assert rs.Session("cpu").compile(g).run({"x": np.zeros(4)})[0].tolist() == [1100] * 4
 
 
-def test_large_cpu_stages_are_told_apart_without_the_disk_cache(python):
+@pytest.mark.parametrize("disk_cache", ["0", "1"])
+def test_large_cpu_stages_are_told_apart(python, disk_cache):
     """Their bodies are functions of their own, and all else about the two kernels is the same."""
     program = """if True:
         import numpy as np, rlx_splat as rs
@@ -218,4 +219,4 @@ def test_large_cpu_stages_are_told_apart_without_the_disk_cache(python):
             g = rs.Graph()
             g.set_outputs([op(g, g.input("x", 100_000))])
             print(rs.Session("cpu").compile(g).run({"x": np.full(100_000, 1.5)})[0].mean())"""
-    assert python("-c", program, TI_OFFLINE_CACHE="0").stdout.split() == ["1.0", "2.0"]
+    assert python("-c", program, TI_OFFLINE_CACHE=disk_cache).stdout.split() == ["1.0", "2.0"]

@@ -97,6 +97,7 @@ class Maker:
         kind = self.pick(["conv", "conv", "conv_transpose", "max_pool", "avg_pool"])
         if kind.endswith("pool"):
             return getattr(self.g, kind)(x, kernel, stride, padding)
+        x = x[None] if x.ndim == 1 else x  # which conv then refuses
         groups = self.pick([n for n in (1, 1, 2, 3) if x.shape[1] % n == 0])
         filters = groups * self.size(), x.shape[1] // groups
         weights = self.input(*(filters if kind == "conv" else (x.shape[1], self.size())), *kernel)

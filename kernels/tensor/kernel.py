@@ -11,7 +11,7 @@ from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor.source import function_of
 from rlx_splat.kernels.tensor.stage import Stage
-from rlx_splat.kernels.tensor.trace import Trace, array_kind
+from rlx_splat.kernels.tensor.trace import Trace, array_kind, setting
 
 
 class Argument(NamedTuple):
@@ -52,10 +52,6 @@ def launch_strictly(device: Device, kernel: Any, *arguments: Any) -> None:
     """
     if (kernel,) in device.launcher.compiled:
         device.launch(kernel, *arguments)
-        return
-    settings = ti.lang.impl.current_cfg()
-    usual, settings.fast_math = settings.fast_math, False
-    try:
-        device.launch(kernel, *arguments)
-    finally:
-        settings.fast_math = usual
+    else:
+        with setting("fast_math", False):
+            device.launch(kernel, *arguments)

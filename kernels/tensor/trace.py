@@ -8,10 +8,14 @@ import hashlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlx_splat import symbolic
+from rlx_splat.kernels import lanes
 from rlx_splat.kernels.block import shared as block_shared
 from rlx_splat.kernels.lanes import target
 from rlx_splat.kernels.language import Value, ti
@@ -42,6 +46,27 @@ def assign(variable: Value, value: Value) -> None:
 
 def element(array: Value, index: Value) -> Value:
     return ti.lang.impl.subscript(None, array, index)
+
+
+@contextmanager
+def setting(name: str, value: Any) -> Iterator[None]:
+    """One of Taichi's settings, changed for a while."""
+    settings = ti.lang.impl.current_cfg()
+    usual = getattr(settings, name)
+    setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        setattr(settings, name, usual)
+
+
+@cache
+def _tracer_version() -> bytes:
+    """A digest of the code that turns a stage into a kernel."""
+    files = sorted(Path(__file__).parent.glob("*.py")) + [
+        Path(m.__file__ or "") for m in (lanes, symbolic)
+    ]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 
 def cpu_cores() -> int:
@@ -99,10 +124,11 @@ class Trace:
         A kernel fetches an array's address again after every store, which keeps loops from being
         vectorised. A function holds its arguments in registers.
 
-        Taichi can take kernels that differ only in their functions for one. So `name`, which must
-        differ for different work, is written into the kernel itself.
+        Taichi's cache key for a kernel has its functions in a random order, or not at all. So they
+        are left out of it, and a digest of `name`, which must describe the work, is put in.
         """
-        hold(Expr(int.from_bytes(hashlib.sha256(name).digest()[:7]), dtype=ti.i64))
+        digest = hashlib.sha256(_tracer_version() + name).digest()
+        hold(Expr(int.from_bytes(digest[:7]), dtype=ti.i64))
         numbers = {**self.known.maps[-1], **numbers}
         kinds = [*(array_kind(array.dtype) for array in self._arrays), *[ti.i32] * len(numbers)]
 
@@ -111,7 +137,8 @@ class Trace:
             work(Trace(arrays, dict(zip(numbers, arguments[len(arrays) :], strict=True))))
 
         function = ti.real_func(function_of("tensor_stage", kinds, emit))
-        function(*self._arrays.values(), *numbers.values())
+        with setting("offline_cache", False):
+            function(*self._arrays.values(), *numbers.values())
 
     def blocks(
         self,
