@@ -8,6 +8,7 @@ import numpy as np
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.host_matmul import matmul
 from rlx_splat.kernels.tensor.product import Factor, Product
+from rlx_splat.kernels.tensor.source import cpu_cores
 from rlx_splat.kernels.tensor.stage import (
     Axis,
     Stage,
@@ -19,7 +20,6 @@ from rlx_splat.kernels.tensor.stage import (
     stride,
 )
 from rlx_splat.kernels.tensor.terms import FLOAT, Buffer, Term
-from rlx_splat.kernels.tensor.trace import cpu_cores
 from rlx_splat.symbolic import Dim, Shape, never_negative, product, substitute, symbols_in, value_of
 
 

@@ -1,6 +1,7 @@
 """Chooses how each stage runs on a device."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.blas import BlasPlanner, as_view
 from rlx_splat.kernels.tensor.loops import CpuLoops, GpuLoops
 from rlx_splat.kernels.tensor.product import Factor, Product, as_product, run_length
+from rlx_splat.kernels.tensor.source import cpu_cores
 from rlx_splat.kernels.tensor.stage import (
     Axis,
     Stage,
@@ -22,7 +24,6 @@ from rlx_splat.kernels.tensor.stage import (
 )
 from rlx_splat.kernels.tensor.terms import Term
 from rlx_splat.kernels.tensor.tiling import Operand, Problem, best_tiling
-from rlx_splat.kernels.tensor.trace import cpu_cores
 from rlx_splat.symbolic import Dim, product, symbols_in, terms_of, value_of
 
 _BUSY_THREADS = 1 << 18  # enough to fill a large GPU
@@ -40,7 +41,7 @@ def _power_of_two_below(value: float) -> int:
     return 1 << max(int(value).bit_length() - 1, 0)
 
 
-class Scheduler:
+class Scheduler(ABC):
     """`hints` has a typical value for each symbolic size. It affects speed, and never results."""
 
     def __init__(self, hints: Mapping[str, int]) -> None:
@@ -49,9 +50,9 @@ class Scheduler:
     def about(self, dim: Dim) -> int:
         return max(value_of(dim, self._hints), 1)
 
+    @abstractmethod
     def schedule(self, stage: Stage) -> list[Any]:
         """Work that does the same: stages, each with its schedule, and calls of BLAS."""
-        raise NotImplementedError
 
     def along_depth(self, factor: Factor, stage: Stage) -> bool:
         """Whether a factor lies in memory along the summed axes, more than along its own."""

@@ -1,17 +1,26 @@
-"""Taichi reads a signature from source text, so a function made to order needs a little."""
+"""Taichi functions made to order, and the settings that they compile under."""
 
+import hashlib
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from itertools import count
+from pathlib import Path
 from typing import Any
 
-from rlx_splat.kernels.language import Value, compile_time
+from rlx_splat import symbolic
+from rlx_splat.kernels import lanes
+from rlx_splat.kernels.language import Value, compile_time, ti
 
 _serial_numbers = count()
 
 
 def function_of(name: str, kinds: Sequence[Any], emit: Callable[[Sequence[Value]], None]) -> Any:
-    """A function, ready for Taichi's decorators, whose body is what `emit` traces."""
+    """A function, ready for Taichi's decorators, whose body is what `emit` traces.
+
+    Taichi reads a signature from source text, so there has to be a little of that.
+    """
     names = [f"a{number}" for number in range(len(kinds))]
     signature = ", ".join(f"{name}: kinds[{number}]" for number, name in enumerate(names))
     source = f"def {name}({signature}):\n    emit({', '.join(names)})\n"
@@ -20,3 +29,45 @@ def function_of(name: str, kinds: Sequence[Any], emit: Callable[[Sequence[Value]
     scope: dict[str, Any] = {"kinds": kinds, "emit": compile_time(lambda *given: emit(given))}
     exec(compile(source, filename, "exec"), scope)
     return scope[name]
+
+
+@contextmanager
+def setting(name: str, value: Any) -> Iterator[None]:
+    """One of Taichi's settings, changed for a while."""
+    settings = ti.lang.impl.current_cfg()
+    usual = getattr(settings, name)
+    setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        setattr(settings, name, usual)
+
+
+@cache
+def _tracer_version() -> bytes:
+    """A digest of the code that turns a stage into a kernel."""
+    files = sorted(Path(__file__).parent.glob("*.py")) + [
+        Path(m.__file__ or "") for m in (lanes, symbolic)
+    ]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+
+
+def cpu_cores() -> int:
+    return ti.lang.impl.current_cfg().cpu_max_num_threads
+
+
+def call_function(
+    description: bytes,
+    kinds: Sequence[Any],
+    emit: Callable[[Sequence[Value]], None],
+    arguments: Sequence[Value],
+) -> None:
+    """From the kernel that is being traced, call a new function whose body `emit` traces.
+
+    Taichi's cache key for a kernel has its functions in a random order, or not at all. So they are
+    left out of it, and a digest of `description`, which must determine the body, is put in.
+    """
+    digest = hashlib.sha256(_tracer_version() + description).digest()
+    ti.lang.impl.expr_init(ti.lang.expr.Expr(int.from_bytes(digest[:7]), dtype=ti.i64))
+    with setting("offline_cache", False):
+        ti.real_func(function_of("tensor_stage", kinds, emit))(*arguments)

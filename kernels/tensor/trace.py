@@ -4,24 +4,19 @@ The functions here run once, at compile time. They use the builder that Taichi's
 uses, because a stage is data and has no Python source for that front end to read.
 """
 
-import hashlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlx_splat import symbolic
-from rlx_splat.kernels import lanes
 from rlx_splat.kernels.block import shared as block_shared
 from rlx_splat.kernels.lanes import target
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor import scalars, terms
 from rlx_splat.kernels.tensor.scalars import COMPUTED_AS, STORED_AS, Expr, hold
-from rlx_splat.kernels.tensor.source import function_of
+from rlx_splat.kernels.tensor.source import call_function
 from rlx_splat.kernels.tensor.stage import Axis, Store
 from rlx_splat.kernels.tensor.terms import FLOAT, TRUE, Term
 from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, symbol, terms_of
@@ -46,31 +41,6 @@ def assign(variable: Value, value: Value) -> None:
 
 def element(array: Value, index: Value) -> Value:
     return ti.lang.impl.subscript(None, array, index)
-
-
-@contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    """One of Taichi's settings, changed for a while."""
-    settings = ti.lang.impl.current_cfg()
-    usual = getattr(settings, name)
-    setattr(settings, name, value)
-    try:
-        yield
-    finally:
-        setattr(settings, name, usual)
-
-
-@cache
-def _tracer_version() -> bytes:
-    """A digest of the code that turns a stage into a kernel."""
-    files = sorted(Path(__file__).parent.glob("*.py")) + [
-        Path(m.__file__ or "") for m in (lanes, symbolic)
-    ]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
-
-
-def cpu_cores() -> int:
-    return ti.lang.impl.current_cfg().cpu_max_num_threads
 
 
 def array_kind(dtype: np.dtype) -> Any:
@@ -118,17 +88,12 @@ class Trace:
         _builder().begin_frontend_if_false()
         _builder().pop_scope()
 
-    def _apart(self, name: bytes, work: Callable[["Trace"], None], **numbers: Value) -> None:
+    def _apart(self, description: bytes, work: Callable[["Trace"], None], **numbers: Value) -> None:
         """Trace `work` as a function of its own, which LLVM then inlines.
 
         A kernel fetches an array's address again after every store, which keeps loops from being
         vectorised. A function holds its arguments in registers.
-
-        Taichi's cache key for a kernel has its functions in a random order, or not at all. So they
-        are left out of it, and a digest of `name`, which must describe the work, is put in.
         """
-        digest = hashlib.sha256(_tracer_version() + name).digest()
-        hold(Expr(int.from_bytes(digest[:7]), dtype=ti.i64))
         numbers = {**self.known.maps[-1], **numbers}
         kinds = [*(array_kind(array.dtype) for array in self._arrays), *[ti.i32] * len(numbers)]
 
@@ -136,9 +101,7 @@ class Trace:
             arrays = dict(zip(self._arrays, arguments, strict=False))
             work(Trace(arrays, dict(zip(numbers, arguments[len(arrays) :], strict=True))))
 
-        function = ti.real_func(function_of("tensor_stage", kinds, emit))
-        with setting("offline_cache", False):
-            function(*self._arrays.values(), *numbers.values())
+        call_function(description, kinds, emit, [*self._arrays.values(), *numbers.values()])
 
     def blocks(
         self,
@@ -175,7 +138,10 @@ class Trace:
     def cores(
         self, axis: Axis, workers: int, apart: bytes | None, work: Callable[["Trace"], None]
     ) -> None:
-        """A CPU loop, in equal runs on this many threads. `apart` is a name for `_apart`."""
+        """A CPU loop, in equal runs on this many threads.
+
+        Given the stage's description as `apart`, it is traced so that it can be vectorised.
+        """
 
         def each_worker(trace: Trace) -> None:
             run = trace.index(ceil_div(axis.extent, workers))
