@@ -114,7 +114,7 @@ class Stage:
     def description(self) -> bytes:
         """The same in every process, and different for a stage that does anything else."""
         parts = terms.walk(part for store in self.stores for part in store[:3])
-        numbers = {part: f"#{number}" for number, part in enumerate(parts)}
+        numbers: dict[Any, str] = {part: f"#{number}" for number, part in enumerate(parts)}
         rows = [(part.op, part.dtype, *part.args) for part in parts] + list(self.stores)
         lines = [[numbers.get(item, item) for item in row] for row in rows]
         return repr((self.axes, self.over, self.schedule, lines)).encode()
