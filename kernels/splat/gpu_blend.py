@@ -8,11 +8,18 @@ from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static
 from rlx_splat.kernels.splat import blending, gpu_feed, view
 from rlx_splat.kernels.splat.gpu_feed import BLOCK
 from rlx_splat.kernels.splat.gpu_order import check_loops
-from rlx_splat.kernels.splat.layout import MOMENT_GROUP, TILE_HEIGHT, moment_count, moments_place
+from rlx_splat.kernels.splat.layout import (
+    MOMENT_GROUP,
+    TILE_HEIGHT,
+    TILE_WIDTH,
+    moment_count,
+    moments_place,
+)
 from rlx_splat.kernels.vectors import nonzero, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _CLEARING_BLOCK = 256
+_NARROW_TILE = 4  # wastes fewer pixels; in the backward, the extra atomics would cost as much
 
 
 @ti.func
@@ -39,7 +46,7 @@ def blend(
 ) -> Nothing:
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
-        stage = ti.static(gpu_feed.make_stage(variant.ray))
+        stage = ti.static(gpu_feed.make_stage(variant.ray, _NARROW_TILE))
         settings = view.read_settings(packed)
         job, jobs = thread // BLOCK, gpu_feed.job_count(bins, capacity, settings)
         while job < jobs:
@@ -137,7 +144,7 @@ def blend_backward(
     _clear(moments, count, spacing, variant, d_meta)
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
-        stage = ti.static(gpu_feed.make_stage(variant.ray))
+        stage = ti.static(gpu_feed.make_stage(variant.ray, TILE_WIDTH))
         exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
         settings = view.read_settings(packed)
         lane = thread % BLOCK

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 from rlx_splat.kernels.splat import blending, coverage, layout, view
-from rlx_splat.kernels.splat.layout import STRIPS, TILE_HEIGHT, TILE_WIDTH, TILES_PER_STRIP
+from rlx_splat.kernels.splat.layout import TILE_HEIGHT, TILES_PER_STRIP
 from rlx_splat.kernels.vectors import join, quotient, read_aligned, write_vector
 
 BLOCK = lanes.WARP
@@ -21,13 +21,14 @@ _TURNS = _BATCH + 1  # room for a tile's list, padded to spread the lists over t
 
 
 class Stage(NamedTuple):
-    """A block's shared memory."""
+    """A block's shared memory, and how its row is divided."""
 
     records: Any
     places: Any
     queue: Any
     turns: Any
     votes: Any
+    tiles: int  # in the row
 
 
 @compile_time
@@ -37,13 +38,14 @@ def _stride(ray: bool) -> int:
 
 
 @compile_time
-def make_stage(ray: bool) -> Stage:
+def make_stage(ray: bool, tile_width: int) -> Stage:
     return Stage(
         block.shared(max(_BATCH * _stride(ray), 4 * TILE_HEIGHT * BLOCK), ti.f32),
         block.shared(_BATCH, ti.i32),
         block.shared(_QUEUE, ti.i32),
-        block.shared(STRIPS * _TURNS, ti.i32),
+        block.shared(BLOCK // tile_width * _TURNS, ti.i32),
         block.shared(BLOCK, ti.i32),
+        BLOCK // tile_width,
     )
 
 
@@ -112,9 +114,9 @@ def next_batch(
     feed: Ref, lists: Ref, records: Ref, spacing: int, settings: Ref, variant: Static, stage: Static
 ) -> Value:
     """Stage a batch, and return a cursor on the list of this thread's tile."""
-    ray = ti.static(variant.ray)
+    ray, width = ti.static(variant.ray, BLOCK // stage.tiles)
     _fill_queue(feed, lists, stage)
-    lengths = ti.Vector([0] * STRIPS)
+    lengths = ti.Vector([0] * stage.tiles)
     rounds = ti.static(_BATCH // BLOCK)
     indices = ti.Vector([0] * rounds)
     found = ti.Matrix([[0.0] * layout.record_size(ray)] * rounds)
@@ -126,19 +128,19 @@ def next_batch(
         slot, tiles = k * BLOCK + feed.lane, 0
         if feed.head + k * BLOCK + feed.lane < feed.tail:
             splat = layout.as_record(found[k, :], ray)
-            tiles = coverage.tiles_in_row(splat, feed.corner, settings, ray)
+            tiles = coverage.tiles_in_row(splat, feed.corner, width, settings, ray)
             values = join(found[k, :], blending.column_decay(splat))
             write_vector(stage.records, slot * _stride(ray), values)
             stage.places[slot] = layout.moments_place(indices[k], spacing, variant)
-        for tile in ti.static(range(STRIPS)):
+        for tile in ti.static(range(stage.tiles)):
             wanted = tiles & 1 << tile != 0
             place, lengths[tile] = _place(feed, wanted, lengths[tile], stage)
             if wanted:
                 stage.turns[tile * _TURNS + place] = slot
     feed.head = ti.min(feed.head + _BATCH, feed.tail)
     block.sync()
-    own, length = quotient(feed.lane, TILE_WIDTH), 0
-    for tile in ti.static(range(STRIPS)):
+    own, length = quotient(feed.lane, width), 0
+    for tile in ti.static(range(stage.tiles)):
         length = ti.select(own == tile, lengths[tile], length)
     first = own * _TURNS
     return ti.Struct(
