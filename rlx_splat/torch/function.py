@@ -16,6 +16,7 @@ from rlx_splat.params import BackwardParams
 from rlx_splat.torch.bridge import on_device, ready, unwrap
 
 _PINHOLE_IN_K = [0, 4, 2, 5]
+_split_copy: Any = torch.split_copy  # its stub says that it returns nothing
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Render(torch.autograd.Function):
         ctx.frame, ctx.options, ctx.watcher = frame, options, watcher
         ctx.camera_shapes = viewmat.shape, intrinsics.shape
         # Copies, as callers expect contiguous tensors that they may change.
-        rgb, alpha = torch.split_copy(unwrap(frame.rgba).unsqueeze(0), 3, -1)
+        rgb, alpha = _split_copy(unwrap(frame.rgba).unsqueeze(0), 3, -1)
         depth = unwrap(frame.depth)[None, ..., None].clone() if frame.depth else None
         assert frame.drawn is not None
         return rgb, alpha, depth, [frame.drawn.records, frame.drawn.boxes, frame.setup.packed]
