@@ -96,7 +96,7 @@ def take_step(device, splats, gradients, screen, dropout=0.0):
             adam.update,
             *(*resident.arrays(), *map(held.upload, (*gradients.arrays(), screen))),
             *(resident.notes, skipped, len(splats), 16, 9, *RATES.values()),
-            *(0.06, 0.0, 0.9, 0.99, 0.5, 0.0, 1e-4, 100.0, dropout, 7),
+            *(0.06, 0.0, 0.9, 0.99, 0.5, 1e-4, 100.0, dropout, 7),
         )
         return Splats(*(array.numpy() for array in resident.everything())), skipped.numpy()[0]
 

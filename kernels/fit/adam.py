@@ -68,7 +68,6 @@ def update(
     beta1: float,
     beta2: float,
     opacity_penalty: float,
-    scale_penalty: float,
     smallest: float,
     pull_scale: float,
     dropout: float,
@@ -97,8 +96,6 @@ def update(
         )
         sh_step = ti.Vector([0.0] * 3)
         if all_finite(join(gradient, pull)) & (ti.abs(gradient).max() < _LARGEST_GRADIENT):
-            log_scale = read_vector(scales, 3 * index, 3)
-            gradient[3:6] += seen * scale_penalty * opacity * ti.exp(log_scale) / distance
             momentum = beta1 * _read_planes(notes, MOMENTUM, index, count) + (1 - beta1) * gradient
             momentum = ti.select(ti.abs(momentum) < 1e-25, 0.0, momentum)  # denormals are slow
             variance = beta2 * _read_planes(notes, VARIANCE, index, count)
@@ -107,7 +104,7 @@ def update(
             step = momentum * over_deviation
             position = read_vector(positions, 3 * index, 3) - position_rate * distance * step[0:3]
             log_scale = ti.math.clamp(
-                log_scale - scale_rate * step[3:6],
+                read_vector(scales, 3 * index, 3) - scale_rate * step[3:6],
                 ti.log(smallest * distance),
                 ti.log(_LARGEST_SIZE * distance),
             )

@@ -28,7 +28,8 @@ def first_splats(
 ) -> Splats[np.ndarray]:
     """Round splats at the capture's points, at stereo points and in the gaps, from `origin`."""
     room = max(1, recipe.splats * 3 // 4)
-    wanted = min(recipe.stereo_points, max(room - len(points), room // 4))
+    wanted = max(recipe.stereo_points - len(points) // 2, recipe.stereo_points // 3)
+    wanted = min(wanted, max(room - len(points), room // 4))
     more, more_colors = stereo_points(views, photos, points, wanted, rng)
     points, colors = np.vstack([points, more]), np.vstack([colors, more_colors])
     more, more_colors = fill_gaps(views, photos, points, wanted, rng)

@@ -10,7 +10,7 @@ from rlx_splat.fit.densify import Densifier, SplitAndPrune
 from rlx_splat.fit.exposure import find_neighbours, kept_from_scene
 from rlx_splat.fit.loss import step_executable
 from rlx_splat.fit.photos import DevicePhotos
-from rlx_splat.fit.recipe import Recipe, between
+from rlx_splat.fit.recipe import Recipe, between, ramp
 from rlx_splat.fit.splats import Splats
 from rlx_splat.fit.state import FitState
 from rlx_splat.kernels.device import Device
@@ -21,6 +21,7 @@ from rlx_splat.params import RenderParams
 from rlx_splat.scene import SH_COUNTS
 
 _SMALLEST_SIDE = 64  # photos are not shrunk below this
+_BLEND = 0.12  # the share of the run over which a change is brought in
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
 
 
@@ -83,7 +84,7 @@ class Trainer:
             exposures = self._exposures.numpy()
             exposures[:, 1] = kept_from_scene(exposures[:, 0], self._neighbours.numpy())
             self._exposures.write(exposures)
-        share = min(1.0, max(0.0, (time - recipe.hand_over_at) / 0.1))
+        share = ramp(time, recipe.hand_over_at, recipe.hand_over_at + _BLEND)
         device.launch(
             begin_step,
             *(self._cameras, self._exposures, self._neighbours, index, shrink, share),
@@ -91,7 +92,7 @@ class Trainer:
             *(
                 recipe.l1,
                 between(recipe.l2, time),
-                between(recipe.ssim, time),
+                recipe.ssim,
                 self._meta,
                 self._terms,
             ),
@@ -132,22 +133,18 @@ class Trainer:
         """The update's arguments, from `sh_used` on."""
         recipe = self.recipe
         beta1, beta2 = recipe.betas
-        ease = min(1.0, (1 - time) / (1 - recipe.ease_from))
-        scale = (
-            recipe.haste * math.sqrt(1 - beta2 ** (self.step + 1)) / (1 - beta1 ** (self.step + 1))
-        )
-        geometry = recipe.position_rate, recipe.scale_rate, recipe.rotation_rate
-        look = recipe.opacity_rate, recipe.color_rate, recipe.sh_rate
+        ease = ramp(time, 1, recipe.ease_from)
+        unbiased = math.sqrt(1 - beta2 ** (self.step + 1)) / (1 - beta1 ** (self.step + 1))
+        rates = recipe.position_rate, recipe.scale_rate, recipe.rotation_rate
+        more_rates = recipe.opacity_rate, recipe.color_rate, recipe.sh_rate
         degree = min(3, max(1, 1 + int((time - recipe.sh_from) / recipe.sh_interval)))
-        dropout = recipe.dropout * min(1.0, max(0.0, (recipe.dropout_until - time) / 0.15))
+        dropout = recipe.dropout * ramp(time, recipe.dropout_until, recipe.dropout_until - _BLEND)
         return (
             SH_COUNTS[degree],
-            *[scale * ease ** recipe.ease_powers[0] * between(rate, time) for rate in geometry],
-            *[scale * ease ** recipe.ease_powers[1] * between(rate, time) for rate in look],
-            recipe.sh_decay * between(recipe.sh_rate, time) * ease,
+            *[recipe.haste * ease * unbiased * between(rate, time) for rate in rates + more_rates],
+            recipe.sh_decay * ease * between(recipe.sh_rate, time),
             *(beta1, beta2),
             recipe.opacity_penalty / recipe.splats,
-            recipe.scale_penalty / recipe.splats,
             recipe.smallest_pixels / self._focal,
             half_side,
             dropout if self.step + 1 < recipe.steps else 0.0,
