@@ -42,11 +42,19 @@ def sigmoid(logits):
 
 def test_the_reference_loss_has_its_own_gradient():
     rng = np.random.default_rng(0)
-    photo, rgba = pack_photo(masked_view(rng, 9, 14).load()), rng.random((9, 14, 4))
+    taken = masked_view(rng, 9, 14).load()
+    photo, rgba = pack_photo(taken), rng.random((9, 14, 4))
+
+    def loss(rgba):
+        background, gain, (_, l2, _) = TERMS.reshape(3, 3)
+        pixels = taken.pixels / 255
+        error = gain * rgba[..., :3] - pixels[..., :3] + (pixels - rgba)[..., 3:] * background
+        reported = PHOTO_LOSS.reference(rgba, photo, TERMS)[0][layout.LOSS].sum()
+        return reported + l2 * np.mean(taken.mask[..., None] * error**2)
+
     gradient = PHOTO_LOSS.reference(rgba, photo, TERMS)[1]
     for direction in rng.normal(size=(4, *rgba.shape)) * 1e-7:
-        up, down = (PHOTO_LOSS.reference(rgba + s * direction, photo, TERMS)[0] for s in (1, -1))
-        change = (up - down)[layout.LOSS].sum() / 2
+        change = (loss(rgba + direction) - loss(rgba - direction)) / 2
         assert change == pytest.approx((gradient * direction).sum(), rel=1e-5)
 
 

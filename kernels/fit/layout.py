@@ -11,7 +11,7 @@ WEIGHTS = slice(6, 9)  # of L1, L2 and 1 - SSIM
 TERMS_SIZE = 9
 
 # The loss's `totals`: each row is a sum, in parts so that atomics seldom meet.
-LOSS = 0
+LOSS = 0  # without the L2 term, whose weight changes, so that steps can be compared
 SHORTFALL = slice(1, 4)  # the photo minus the render, by channel
 BRIGHTNESS = slice(4, 7)  # the render, by channel
 TOTAL_ROWS = 7

@@ -152,7 +152,7 @@ def _photo_loss(
             for k in ti.static(range(_STRIP)):
                 if top + k < height:
                     d_rgba[4 * ((top + k) * width + column) + channel] = d_x[k]
-            loss += l1 * ti.abs(error).sum() + l2 * error.norm_sqr()
+            loss += l1 * ti.abs(error).sum()
             _add_total(totals, layout.SHORTFALL.start + channel, thread, -error.sum())
             _add_total(totals, layout.BRIGHTNESS.start + channel, thread, xs.sum())
         for k in ti.static(range(_STRIP)):

@@ -35,7 +35,7 @@ def _loss_reference(rgba: np.ndarray, photo: np.ndarray, terms: np.ndarray) -> l
     l1, l2, l_ssim = terms[layout.WEIGHTS] / x.size
     ssim, by_mean, by_squares, by_product = ssim_with_slopes(x, y)
     totals = np.zeros((layout.TOTAL_ROWS, layout.TOTAL_PARTS), rgba.dtype)
-    totals[layout.LOSS, 0] = (l1 * abs(x - y) + l2 * (x - y) ** 2 + l_ssim * (1 - ssim)).sum()
+    totals[layout.LOSS, 0] = (l1 * abs(x - y) + l_ssim * (1 - ssim)).sum()
     totals[layout.SHORTFALL, 0] = (y - x).sum(axis=(0, 1))
     totals[layout.BRIGHTNESS, 0] = x.sum(axis=(0, 1))
     d_ssim = blur(by_mean) + 2 * x * blur(by_squares) + y * blur(by_product)
