@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -68,6 +69,8 @@ class FitFolder:
             for path in self.path.glob(pattern):
                 with suppress(OSError):
                     path.unlink()
+        for path in self.path.glob(".poses.*.partial"):
+            shutil.rmtree(path, ignore_errors=True)
 
     def read_metrics(self) -> dict[str, Any]:
         with open_to_read(self.metrics) as file:

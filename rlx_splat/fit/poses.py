@@ -88,7 +88,7 @@ def _recover(
             "pip install pycolmap"
         )
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".poses.", dir=target.parent) as work:
+    with tempfile.TemporaryDirectory(".partial", ".poses.", target.parent) as work:
         job = {"photos": str(folder), "names": names, "work": work}
         _run(job | {"one_camera": len(cameras) == 1}, Path(work, "colmap.log"), report)
         if not Path(work, "sparse").is_dir():

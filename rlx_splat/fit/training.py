@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -30,6 +30,8 @@ _REPORT_SECONDS = 0.1
 _RECENT_STEPS = 50
 _LARGEST_PHOTO_CACHE = 4 << 30
 
+_loaded: WeakSet[Device] = WeakSet()
+
 
 def scene_origin(views: list[View]) -> np.ndarray:
     """Positions are fitted from the middle of the cameras, where float32 is precise."""
@@ -51,7 +53,9 @@ def train(
         report(FitProgress("loading kernels (a first run compiles them)"))
         cache.prefetch(range(len(views)))
         with use_device(device_name) as device:
-            _load_kernels(device)
+            if device not in _loaded:
+                _load_kernels(device)
+                _loaded.add(device)
             memory = device_memory(device_name)
         report(FitProgress("reading photos"))
         cache.wait()
@@ -95,7 +99,6 @@ def train(
         return now()
 
 
-@lru_cache(maxsize=1)
 def _load_kernels(device: Device) -> None:
     """Take a speck of a fit through all its phases, so that a real one never waits for a kernel."""
     view = View.from_image(np.ones((8, 8)), Camera.look_at((0, 0, 0), (0, 0, 1), (0, 1, 0), 40))
