@@ -55,7 +55,8 @@ def ply(folder):
         ply_bytes(columns, encoding, before=lists).replace(b"end_header\n", b"end_header\n" + row)
         for encoding, row in (("ascii", b"1 7 9\n"), ("binary_little_endian", b"\1" + bytes(6)))
     ]
-    return Target(seeds, _through(folder / "a.ply"))
+    viewpoint = "comment Viewpoint (eye, target, up, vertical degrees): 0 0 4 0 0 0 0 1 0 40"
+    return Target([*seeds, ply_bytes(columns, before=[viewpoint])], _through(folder / "a.ply"))
 
 
 def compressed_ply(folder):
