@@ -213,3 +213,16 @@ def test_watching_a_fit(cli, capture, finished, tmp_path, monkeypatch):
     assert [status for _, status, _ in shown] == [f"step {n} of 100" for n in (1, 2, 3)]
     assert not np.array_equal(*(scene.colors.numpy() for scene, _, _ in shown[:2]))
     assert same_scene(tmp_path / "out", finished)
+
+
+def test_the_demo_fit(tmp_path, monkeypatch):
+    from rlx_splat.cli import demo_fit
+    from rlx_splat.scenes import make_case
+
+    monkeypatch.setattr(demo_fit, "_STEPS", 100)
+    monkeypatch.setattr(demo_fit, "_PHOTO", rs.RenderParams(64, 48))
+    demo_fit.fit_demo(make_case("demo"), tmp_path, "cpu")
+    before, after, photo = np.split(iio.imread(tmp_path / "fit.png") / 255, 3, axis=1)
+    assert abs(after - photo).mean() < abs(before - photo).mean() / 2
+    views = rs.load_capture(tmp_path / "capture").split()[1]
+    assert rs.evaluate(rs.load_scene(tmp_path / "fitted.ply"), views, "cpu").psnr > 24

@@ -30,7 +30,7 @@ def random_splats(rng, count, sh_count):
     arrays = [rng.normal(size=shape) for shape in scene_shapes(count, sh_count)]
     notes = rng.uniform(0.5, 1.5, (layout.NOTE_PLANES, count))
     splats = Splats(*(array.astype(np.float32) for array in (*arrays, notes)))
-    splats.scales[:] = splats.scales * 0.3 - 3
+    splats.scales[:] = splats.scales * 0.3 - 4
     splats.rotations /= np.linalg.norm(splats.rotations, axis=1, keepdims=True)
     splats.opacities[:] = sigmoid(splats.notes[layout.LOGIT])
     return splats

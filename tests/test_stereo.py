@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rlx_splat as rs
+from rlx_splat.fit.gaps import fill_gaps
 from rlx_splat.fit.stereo import stereo_points
 from tests.ball import GROUND, as_views, orbit, texture, trace
 
@@ -50,3 +51,14 @@ def test_points_stay_inside_the_silhouettes():
 @pytest.mark.parametrize("poses", [orbit(1), orbit(1) * 3])
 def test_no_parallax_gives_no_points(poses):
     assert len(find_points(poses)[0]) == 0
+
+
+def test_plain_sky_gets_points_far_outside_the_cameras():
+    views = as_views([trace(*pose, SIZE) for pose in orbit(12)])
+    rng = np.random.default_rng(0)
+    ground = np.c_[rng.uniform(-3, 3, (3000, 2)), np.full(3000, GROUND)]
+    with rs.PhotoCache(views, 1 << 26) as photos:
+        points, colors = fill_gaps(views, photos, ground, 1000, rng)
+    sky = abs(colors - (0.5, 0.7, 0.9)).max(axis=1) < 0.01
+    assert sky.sum() > 100
+    assert np.linalg.norm(points[sky], axis=1).min() > 2 * 4

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from rlx_splat.capture import View
 from rlx_splat.io.capture.cache import PhotoCache
@@ -12,6 +13,8 @@ _MOST_CELLS = 600  # in each view
 _POINTS_PER_CELL = 20
 _SAMPLE = 30_000
 _PUSHES = 1.4 ** np.arange(8)  # depths to try, as multiples of a view's far surfaces
+_IN_THE_AIR = 0.12  # a guess that is this share of its depth from all surfaces is taken for sky,
+_SKY = 4.0  # and goes this many times farther
 _IN_FRONT = 0.8  # of the depth of the nearest point in a cell
 
 
@@ -87,7 +90,11 @@ def fill_gaps(
         offsets.append(np.linalg.solve(grid.matrix, [u * depths, v * depths, depths]).T[solid])
         eyes.append(np.tile(grid.eye, (solid.sum(), 1)))
         colors.append(rgba[solid, :3] / rgba[solid, 3:])
-    return _push_back(np.vstack(eyes), np.vstack(offsets), grids), np.vstack(colors)
+    origins, rays = np.vstack(eyes), np.vstack(offsets)
+    if not is_blind and len(known):
+        gaps = KDTree(known).query(origins + rays)[0]
+        rays[gaps > _IN_THE_AIR * np.linalg.norm(rays, axis=1)] *= _SKY
+    return _push_back(origins, rays, grids), np.vstack(colors)
 
 
 def _push_back(eyes: np.ndarray, offsets: np.ndarray, grids: list[_Grid]) -> np.ndarray:
