@@ -16,7 +16,7 @@ from rlx_splat.kernels.vectors import all_finite, join, read_vector, write_vecto
 _EPSILON = 1e-15
 _LARGEST_GRADIENT = 1e15  # its square must be finite
 _LARGEST_LOGIT = 9.0
-_LARGEST_SIZE = 0.2  # over its distance. A larger splat beside a camera would fog its picture
+_LARGEST_SIZE = 0.5  # a splat's standard deviation, over its distance
 
 
 @ti.func
