@@ -11,14 +11,13 @@ from rlx_splat.camera import Camera
 from rlx_splat.checks import real_array
 from rlx_splat.errors import RlxError
 from rlx_splat.ir.graph import Graph
-from rlx_splat.ir.ops.splat import BACKWARD, as_backward_params, splat_shapes
+from rlx_splat.ir.ops.splat import as_backward_params, splat_gradients, splat_inputs
 from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.devices import use_device
-from rlx_splat.meta import META_SIZE, VIEWMAT, render_meta
+from rlx_splat.meta import VIEWMAT, render_meta
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.runtime.session import Executable
 from rlx_splat.scene import SCENE_ARRAYS, SH_COUNTS, GaussianScene, SplatArrays
-from rlx_splat.symbolic import symbol
 
 
 @dataclass(eq=False, repr=False)
@@ -173,15 +172,13 @@ def _executable(
     """For any number of splats and SH degree. It holds no device memory."""
     options = as_backward_params(params)
     g = Graph("render_backward" if backward else "render")
-    shapes = splat_shapes(symbol("N"), symbol("K"))
-    operands = [*map(g.input, SCENE_ARRAYS, shapes), g.input("meta", META_SIZE)]
+    operands = splat_inputs(g)
     options = replace(options, render=options.render.for_scene(antialiased))
     images = g.splat_images(operands, options, depth)
     if backward:
         names = "d_rgba", "d_depth"
         seeds = [g.input(name, image.shape) for image, name in zip(images, names, strict=False)]
-        frame = g.results(images[0].inputs[0])[-1]
-        gradients = g.results(g.apply(BACKWARD, *operands, frame, *seeds, params=options))
+        gradients = splat_gradients(g, images[0], seeds)
         g.set_outputs([images[0], gradients.pop(len(SCENE_ARRAYS)), *gradients])
     else:
         g.set_outputs(images)

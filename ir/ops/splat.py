@@ -16,7 +16,7 @@ from rlx_splat.ir.shapes import as_shape, common_dtype, require
 from rlx_splat.meta import META_SIZE, render_meta
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.scene import SCENE_ARRAYS, SH_COUNTS, SplatArrays, scene_shapes
-from rlx_splat.symbolic import Dim, Shape, product
+from rlx_splat.symbolic import Dim, Shape, product, symbol
 
 if TYPE_CHECKING:
     from rlx_splat.ir.graph import Graph
@@ -78,12 +78,24 @@ def _render_reference(*operands: np.ndarray, params: BackwardParams, depth: bool
     return [*images[: 1 + depth], None]
 
 
+def splat_inputs(g: Graph) -> list[Node]:
+    """New inputs for the six scene arrays, of any count and SH degree, and for meta."""
+    shapes = splat_shapes(symbol("N"), symbol("K"))
+    return [*map(g.input, SCENE_ARRAYS, shapes), g.input("meta", META_SIZE)]
+
+
+def splat_gradients(g: Graph, rgba: Node, seeds: Sequence[Node]) -> list[Node]:
+    """All the results of the backward of the render that gave `rgba`."""
+    render = rgba.inputs[0]
+    frame, params = g.results(render)[-1], render.attrs["params"]
+    return g.results(g.apply(BACKWARD, *render.inputs, frame, *seeds, params=params))
+
+
 def _render_gradient(g: Graph, node: Node, d: list[Node | None]) -> list[Node]:
-    rgba, *_, frame = g.results(node)
+    rgba = g.results(node)[0]
     seeds = [g.full(rgba.shape, 0) if d[0] is None else d[0]]
     seeds += [d_depth for d_depth in d[1:-1] if d_depth is not None]
-    backward = g.apply(BACKWARD, *node.inputs, frame, *seeds, params=node.attrs["params"])
-    return g.results(backward)[:_OPERANDS]
+    return splat_gradients(g, rgba, seeds)[:_OPERANDS]
 
 
 def _backward_type(*operands: Type, params: BackwardParams) -> list[Type]:

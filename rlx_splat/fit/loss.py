@@ -9,15 +9,12 @@ import numpy as np
 from rlx_splat.fit.metrics import blur, ssim_with_slopes
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import FLOAT32, INT32, Node, Op, Type
-from rlx_splat.ir.ops.splat import BACKWARD, splat_shapes
+from rlx_splat.ir.ops.splat import splat_gradients, splat_inputs
 from rlx_splat.ir.shapes import require
 from rlx_splat.kernels.fit import layout
-from rlx_splat.meta import META_SIZE
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.runtime.calls import CALLS, Runner
 from rlx_splat.runtime.session import Executable
-from rlx_splat.scene import SCENE_ARRAYS
-from rlx_splat.symbolic import symbol
 
 
 def _loss_type(rgba: Type, photo: Type, terms: Type) -> list[Type]:
@@ -63,12 +60,10 @@ def step_executable(device: str, width: int, height: int) -> Executable:
     gradients and the gradients on the screen."""
     g = Graph("fit_step")
     params = BackwardParams(RenderParams(width, height), screen_gradients=True)
-    shapes = splat_shapes(symbol("N"), symbol("K"))
-    operands = [*map(g.input, SCENE_ARRAYS, shapes), g.input("meta", META_SIZE)]
+    operands = splat_inputs(g)
     photo, terms = g.input("photo", (height, width), INT32), g.input("terms", layout.TERMS_SIZE)
     (rgba,) = g.splat_images(operands, params, depth=False)
     totals, d_rgba = g.results(g.apply(PHOTO_LOSS, rgba, photo, terms))
-    frame = g.results(rgba.inputs[0])[-1]
-    *gradients, _, d_screen = g.results(g.apply(BACKWARD, *operands, frame, d_rgba, params=params))
+    *gradients, _, d_screen = splat_gradients(g, rgba, [d_rgba])
     g.set_outputs([totals, *gradients, d_screen])
     return Executable(g, device)
