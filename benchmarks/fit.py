@@ -20,6 +20,7 @@ import numpy as np
 import rlx_splat as rs
 from rlx_splat.kernels.cuda_driver import cuda_driver
 from rlx_splat.kernels.devices import use_device
+from rlx_splat.scene import SH_C0
 
 
 def gsplat_psnr(path: Path, capture: rs.Capture) -> float:
@@ -31,7 +32,7 @@ def gsplat_psnr(path: Path, capture: rs.Capture) -> float:
 
     scene, scores = rs.load_scene(path), []
     sh = scene.sh_coeffs.copy()
-    sh[:, 0] = (scene.colors - 0.5) / 0.28209479177387814
+    sh[:, 0] = (scene.colors - 0.5) / SH_C0
     arrays = scene.positions, scene.rotations, np.exp(scene.scales), scene.opacities, sh
     for view in capture.split()[1]:
         camera = view.camera.viewmat[None], view.camera.intrinsics[None]

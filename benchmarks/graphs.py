@@ -7,21 +7,19 @@ Inputs and results stay on the device. PyTorch runs eagerly, in float32 without 
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from graph_workloads import WORKLOADS
+from timing import median_seconds
 
 import rlx_splat as rs
 from rlx_splat import nn
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.op_parity import array_error
 
-BATCHES = 5
 BATCH_SECONDS = 0.02
 NAMES = ["TinyConv 128", "TinyConv 4096", *WORKLOADS]
 
@@ -99,24 +97,13 @@ def prepare(name: str, device: str) -> tuple[Pair, float]:
 
 
 def microseconds(call: Callable[[], Any], device: str) -> float:
-    """Wall time for a call: the median over batches of calls, each waited for as a whole."""
-
     def wait() -> None:
         with use_device(device) as held:
             held.synchronize()
         if torch_device(device) == "cuda":
             torch.cuda.synchronize()
 
-    def batch(calls: int) -> float:
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        wait()
-        return (time.perf_counter() - start) / calls
-
-    calls = max(3, round(BATCH_SECONDS / batch(3)))
-    return 1e6 * statistics.median(batch(calls) for _ in range(BATCHES))
+    return 1e6 * median_seconds(call, wait, BATCH_SECONDS, fewest=3)
 
 
 def row(name: str, device: str, pair: Pair, difference: float) -> str:

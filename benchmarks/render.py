@@ -6,8 +6,6 @@ taskset -c 0,1 python benchmarks/render.py --renderers cpu --workloads small
 
 import argparse
 import json
-import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,8 +14,8 @@ from typing import Any
 import numpy as np
 import workloads
 from renderers import RENDERERS, Renderer
+from timing import median_seconds
 
-BATCHES = 5
 BATCH_SECONDS = 0.04
 CAMERAS = 3
 
@@ -25,17 +23,13 @@ CAMERAS = 3
 def milliseconds(call: Callable[[int], Any], wait: Callable[[], None]) -> float:
     """Wall time for a call: the median over batches that take the cameras in turn."""
 
-    def batch(rounds: int) -> float:
-        wait()
-        start = time.perf_counter()
-        for turn in range(rounds * CAMERAS):
-            call(turn % CAMERAS)
-        wait()
-        return (time.perf_counter() - start) / rounds
+    def each_camera() -> None:
+        for camera in range(CAMERAS):
+            call(camera)
 
-    batch(2)
-    rounds = max(1, round(BATCH_SECONDS / batch(1)))
-    return 1000 * statistics.median(batch(rounds) for _ in range(BATCHES)) / CAMERAS
+    for _ in range(2):
+        each_camera()
+    return 1000 * median_seconds(each_camera, wait, BATCH_SECONDS, fewest=1) / CAMERAS
 
 
 def measure(renderer: Renderer) -> dict[str, float]:
