@@ -5,6 +5,7 @@ import contextlib
 import io
 import math
 import os
+import time
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Memory
 from rlx_splat.kernels.shader_memory import ShaderMemory
 
 MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+_LONGEST_LOCK_SECONDS = 600
 
 
 def _cores() -> int:
@@ -49,6 +51,14 @@ def _start_taichi(name: str) -> None:
             os.environ["TI_ARCH"] = overruling
 
 
+def _drop_dead_lock() -> None:
+    """A process that is killed as it holds the cache's lock would turn the cache off for good."""
+    lock = os.path.join(ti.lang.impl.current_cfg().offline_cache_file_path, "ticache.lock")
+    with contextlib.suppress(OSError):
+        if time.time() - os.path.getmtime(lock) > _LONGEST_LOCK_SECONDS:
+            os.remove(lock)
+
+
 @atexit.register
 def _save_kernel_cache() -> None:
     """Taichi writes its cache as its runtime ends, which a launcher would keep it from doing."""
@@ -62,6 +72,7 @@ class Device:
 
     def __init__(self, name: str, software: bool) -> None:
         _start_taichi(name)
+        _drop_dead_lock()
         self.name = name
         self.is_gpu = name != "cpu"
         self.software = software

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlx_splat.kernels.compiler import compile_kernel
 from rlx_splat.kernels.language import ti
 
 Binder = Callable[[Any, tuple[int], Any], None]
@@ -65,9 +66,7 @@ class Launcher:
             dtype = primal.arguments[position].annotation.dtype
             dtype = args[position].dtype if dtype is None else ti.lang.util.to_numpy_type(dtype)
             examples[position] = np.empty(1, dtype)
-        source = primal.compiled_kernels[primal.ensure_compiled(*examples)]
-        program = self._program
-        return source, program.compile_kernel(program.config(), program.get_device_caps(), source)
+        return compile_kernel(self._program, kernel, examples)
 
     def launch(self, kernel: Any, args: Sequence[Any], bind: Binder) -> Any:
         """Returns the context, which holds anything that the kernel returns."""

@@ -76,7 +76,11 @@ def kernel_faults(kernel, compile_with):
     builder = ti.lang.impl.get_runtime().prog.make_aot_module_builder(ti.vulkan, CAPABILITIES)
     program = mock.Mock(compile_kernel=lambda config, caps, source: builder.add("kernel", source))
     apple = {"name": "metal", "team": lanes._WIDEST_TEAM, "software": False}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(lanes.target, **apple):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.multiple(lanes.target, **apple),
+        mock.patch.dict("os.environ", RLX_SPLAT_ALWAYS_TRACE="1"),
+    ):
         try:
             # A new kernel object, as Taichi would answer for the old one from its cache.
             compile_with(SimpleNamespace(_program=program), ti.kernel(kernel._primal.func))
