@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import rlx_splat as rs
-from rlx_splat.fit import training
+from rlx_splat.fit import trainer, training
 from rlx_splat.fit.exposure import find_neighbours, kept_from_scene
+from rlx_splat.fit.photos import DevicePhotos
 from rlx_splat.fit.recipe import PRESETS
 from rlx_splat.fit.settings import Settings
+from rlx_splat.kernels.devices import use_device
+from rlx_splat.kernels.fit.layout import SEEN
 from tests.ball import SMALL_POSES, as_views, orbit, small_photos, trace
 
 QUICK = {"steps": 150, "max_splats": 1500, "holdout": 8, "device": "cpu"}
@@ -34,6 +37,38 @@ def test_every_device_fits_unseen_views_alike(device, plain):
     assert result.metrics["psnr"] == pytest.approx(plain.metrics["psnr"], abs=0.3)
     assert result.losses[-10:].mean() < result.losses[:10].mean() / 3
     assert result.scene.sh_degree == 3
+
+
+def start_trainer(held, cache, views):
+    recipe, origin = Settings(steps=200, max_splats=300).recipe(views, 1 << 30), np.zeros(3)
+    state = training._first_state(rs.Capture(views), views, cache, origin, recipe, 0)
+    return trainer.Trainer(held, views, DevicePhotos(cache, 1 << 30), origin, recipe, 0, state)
+
+
+@pytest.mark.parametrize("device", ["vulkan", "cuda", "metal"], indirect=True)
+def test_steps_read_nothing_and_go_back_if_their_lists_did_not_fit(device, monkeypatch):
+    views = as_views(small_photos())
+    with rs.PhotoCache(views, 1 << 30) as cache, use_device(device) as held:
+        roomy, cramped = (start_trainer(held, cache, views) for _ in range(2))
+        roomy.advance(held)
+        with monkeypatch.context() as patch:
+            patch.setattr(held, "software", False)  # such a driver is asked if it cut loops short
+            patch.setattr(held.memory, "read", None)
+            patch.setattr(held.memory, "read_later", None)
+            for _ in range(11):
+                roomy.advance(held)
+
+        monkeypatch.setattr(trainer, "_room_for", lambda entries: entries * 9 // 10)
+        stalls = 0
+        while cramped.step < 12:
+            for _ in range(12 - cramped.step):
+                cramped.advance(held)
+            stalls += cramped.state(0).step < 12
+        expected, found = roomy.state(0), cramped.state(0)
+    assert stalls and expected.step == 12
+    np.testing.assert_allclose(found.losses, expected.losses, rtol=0.01)
+    np.testing.assert_allclose(found.exposures, expected.exposures, atol=0.002)
+    assert found.splats.notes[SEEN].sum() == pytest.approx(expected.splats.notes[SEEN].sum(), 0.01)
 
 
 def test_the_metrics_are_those_of_the_scene(plain):
@@ -67,8 +102,9 @@ def test_far_tiny_and_huge_scenes(tmp_path, plain, scale, shift):
         photos.append((replace(camera, viewmat=viewmat, near=0.01 * scale), image))
     views = as_views(photos)
     rs.fit_scene(views, tmp_path, **QUICK)
-    scores = rs.evaluate(rs.load_scene(tmp_path / "scene.ply"), views[::8], "cpu")
-    assert scores.psnr == pytest.approx(plain.metrics["psnr"], abs=0.5)
+    scores = rs.evaluate(rs.load_scene(tmp_path / "scene.ply"), views, "cpu")
+    expected = rs.evaluate(plain.scene, as_views(small_photos()), "cpu")
+    assert scores.psnr == pytest.approx(expected.psnr, abs=0.3)
 
 
 def test_mixed_sizes_and_off_centre_lenses():
@@ -163,8 +199,6 @@ def test_the_default_cap_follows_the_memory():
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_reported(monkeypatch):
-    from rlx_splat.fit import trainer
-
     between, l2 = trainer.between, PRESETS["default"].l2
     spoilt = 40 / QUICK["steps"]
     monkeypatch.setattr(

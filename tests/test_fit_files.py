@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import imageio.v3 as iio
@@ -17,6 +18,7 @@ import pytest
 import rlx_splat as rs
 from rlx_splat.fit import training
 from rlx_splat.fit.checkpoint import read_checkpoint
+from rlx_splat.fit.recipe import PRESETS
 from rlx_splat.kernels.memory import HOST_MEMORY
 from tests.ball import small_photos, write_capture
 
@@ -104,6 +106,15 @@ def test_a_resumed_fit_equals_an_unbroken_one(capture, stopped, finished):
     rs.fit_scene(capture, stopped, device="cpu", resume=True, on_progress=steps.append)
     assert min(progress.step for progress in steps if progress.step) == 48
     assert same_scene(stopped, finished)
+
+
+def test_a_fit_keeps_its_steps_if_the_preset_changes(capture, tmp_path, monkeypatch):
+    options = {"device": "cpu", "max_splats": 100, "resume": True}
+    monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], steps=200))
+    with pytest.raises(KeyboardInterrupt):
+        rs.fit_scene(capture, tmp_path, **options, on_progress=stop_at(90, interrupt))
+    monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], steps=400))
+    assert rs.fit_scene(capture, tmp_path, **options).metrics["steps"] == 100
 
 
 def test_an_unfinished_fit_is_protected(capture, stopped, tmp_path):

@@ -14,6 +14,7 @@ from rlx_splat.fit.splats import Splats
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.kernels.fit import adam, layout
 from rlx_splat.kernels.fit.loss import photo_loss
+from rlx_splat.kernels.splat.rasterizer import blend_moments, rasterize, rasterize_backward
 from rlx_splat.scene import scene_shapes
 
 CAMERA = rs.Camera.look_at((0, 0, -4), (0, 0, 0), (0, -1, 0), 60)
@@ -96,26 +97,36 @@ def test_photos_shrink(device, room):
 RATES = {"position": 0.01, "scale": 0.02, "rotation": 0.03, "opacity": 0.04, "color": 0.05}
 
 
-def take_step(device, splats, gradients, screen, dropout=0.0):
+def take_step(device, splats, dropout=0.0, stalled=0, spoilt=()):
+    """The splats after a step, the updates skipped, and the gradients by the plain backward."""
+    params = rs.BackwardParams(rs.RenderParams(64, 48), screen_gradients=True)
+    schedule = adam.Schedule(9, *RATES.values(), 0.06, 0.01, 0.9, 0.99, 0.5, 1e-4, 100, dropout, 7)
     with use_device(device) as held:
         resident = Splats(*map(held.upload, splats.everything()))
-        skipped = held.upload(np.zeros(1, np.int32))
-        held.launch(
-            adam.update,
-            *(*resident.arrays(), *map(held.upload, (*gradients.arrays(), screen))),
-            *(resident.notes, skipped, len(splats), 16, 9, *RATES.values()),
-            *(0.06, 0.0, 0.9, 0.99, 0.5, 1e-4, 100.0, dropout, 7),
-        )
-        return Splats(*(array.numpy() for array in resident.everything())), skipped.numpy()[0]
+        meta = held.upload(rs.render_meta(CAMERA, params.render))
+        d_rgba = held.upload(np.random.default_rng(0).normal(size=(48, 64, 4)).astype(np.float32))
+        frames = (rasterize(held, resident.arrays(), meta, params, False) for _ in range(2))
+        gradients = [d.numpy() for d in rasterize_backward(held, next(frames), d_rgba, None)]
+        moments = blend_moments(held, next(frames), d_rgba)
+        sums = moments.sums.numpy()
+        for index, moment, value in spoilt:
+            sums[index, moment] = value
+        moments.sums.write(sums)
+        status = np.zeros(layout.STATUS_SIZE, np.int32)
+        status[layout.STALLED] = stalled
+        status = held.upload(status)
+        adam.descend(held, moments, resident.notes, status, schedule)
+        new = Splats(*(array.numpy() for array in resident.everything()))
+        return new, status.numpy()[layout.SKIPPED], Splats(*gradients[:6], None), gradients[-1]
 
 
-def test_update_is_adam(device):
-    rng = np.random.default_rng(3)
-    old, d = random_splats(rng, 300, 16), random_splats(rng, 300, 16)
-    screen = rng.random((300, 4), np.float32)
-    screen[::3] = 0
-    d.colors[5, 1], d.positions[7, 0], screen[8, 3] = np.nan, np.inf, np.nan
-    new, skipped = take_step(device, old, d, screen)
+def test_a_step_is_adam_on_the_gradients(device):
+    old = random_splats(np.random.default_rng(3), 300, 16)
+    old.positions[:] *= 0.7
+    old.positions[::3, 0] += 30
+    spoilt = (5, 0, np.nan), (7, 1, np.inf), (8, 10, np.nan)
+    new, skipped, d, screen = take_step(device, old, spoilt=spoilt)
+    assert 150 < (screen[:, 2] > 0).sum() <= 200
 
     bad = np.isin(np.arange(300), [5, 7, 8])
     assert skipped == 3
@@ -135,7 +146,8 @@ def test_update_is_adam(device):
     variance = 0.99 * notes[:, 14:28] + 0.01 * gradient**2
     step = momentum / np.sqrt(variance) * np.repeat(list(RATES.values()), [3, 3, 4, 1, 3])
     turned = old.rotations - step[:, 6:10]
-    sh_step = 0.06 * d.sh_coeffs / np.sqrt(variance[:, None, 11:]) * seen[:, None, None]
+    sh_step = 0.06 * d.sh_coeffs / np.sqrt(variance[:, None, 11:])
+    sh_step += 0.01 * old.sh_coeffs * d.colors.any(axis=1)[:, None, None]
     sh_step[:, [0, *range(9, 16)]] = 0
     check(new.notes.T[:, :28], np.c_[momentum, variance])
     check(new.positions, old.positions - step[:, :3] * distance)
@@ -150,10 +162,16 @@ def test_update_is_adam(device):
 
 def test_dropout_hides_splats_for_one_step(device):
     splats = random_splats(np.random.default_rng(4), 4000, 16)
-    screen = np.ones((4000, 4), np.float32)
-    dropped, _ = take_step(device, splats, splats, screen, dropout=0.25)
+    dropped = take_step(device, splats, dropout=0.25)[0]
     assert np.mean(dropped.opacities == 0) == pytest.approx(0.25, abs=0.03)
-    assert take_step(device, dropped, splats, screen)[0].opacities.min() > 0.5
+    assert take_step(device, dropped)[0].opacities.min() > 0.5
+
+
+def test_a_stalled_step_changes_nothing(device):
+    old = random_splats(np.random.default_rng(6), 300, 16)
+    new = take_step(device, old, dropout=0.5, stalled=1)[0]
+    for before, after in zip(old.everything(), new.everything(), strict=True):
+        np.testing.assert_array_equal(after, before)
 
 
 @pytest.mark.parametrize(("count", "room"), [(1, 10), (257, 10**6), (70_001, 10**6), (3000, 2800)])
@@ -173,7 +191,7 @@ def test_splitting_and_pruning(device, count, room):
         view = rs.View.from_image(np.ones((4, 4)), CAMERA)
         densify = SplitAndPrune(held, recipe, [view], np.zeros(3), clearances=np.ones(1))
         resident = Splats(*map(held.upload, old.everything()))
-        assert densify(held, resident, 29) is resident
+        assert densify.is_due(30) and not densify.is_due(29)
         new = Splats(*(array.numpy() for array in densify(held, resident, 30).everything()))
 
     source = new.colors[:, 0].astype(int)

@@ -17,6 +17,12 @@ BRIGHTNESS = slice(4, 7)  # the render, by channel
 TOTAL_ROWS = 7
 TOTAL_PARTS = 64
 
+# A fit's `status`, which the host reads now and then.
+SKIPPED = 0  # updates of one splat that were left out, as their gradient was not finite
+STALLED = 1  # one more than the step whose lists did not fit; from then on, steps change nothing
+ENTRIES = 2  # the most list entries that a step has needed
+STATUS_SIZE = 3
+
 NEAREST = 4  # views, itself among them. A view's neighbours are the nearest of its nearest
 NEIGHBOURS = NEAREST**2
 

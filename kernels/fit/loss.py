@@ -54,8 +54,12 @@ def _photo_loss(
     totals: Floats,
     d_rgba: Floats,
 ) -> Nothing:
+    # On CUDA, bounds that are worked out between the loops would each cost a launch.
+    places, across = ti.max(plane, TOTAL_ROWS * TOTAL_PARTS), 3 * plane - SSIM_RADIUS
+    columns, channel_columns = strips * width, 3 * strips * width
+
     # The render x and the photo y, over the background.
-    for place in range(ti.max(plane, TOTAL_ROWS * TOTAL_PARTS)):
+    for place in range(places):
         row = place // pitch - SSIM_RADIUS
         column = place % pitch - SSIM_RADIUS
         x, y = ti.Vector([0.0] * 3), ti.Vector([0.0] * 3)
@@ -79,7 +83,7 @@ def _photo_loss(
             totals[place] = 0.0
 
     # x, y, x^2 + y^2 and x y, blurred across.
-    for place in range(SSIM_RADIUS, 3 * plane - SSIM_RADIUS):
+    for place in range(SSIM_RADIUS, across):
         sums = ti.Vector([0.0] * 4)
         for k in ti.static(range(len(_TAPS))):
             a = pictures[place + (k - SSIM_RADIUS)]
@@ -89,7 +93,7 @@ def _photo_loss(
             blurred[3 * k * plane + place] = sums[k]
 
     # SSIM, and its slopes by the blurred x, x^2 + y^2 and x y.
-    for thread in range(3 * strips * width):
+    for thread in range(channel_columns):
         strip = thread // width
         channel = strip // strips
         top = (strip - channel * strips) * _STRIP
@@ -115,7 +119,7 @@ def _photo_loss(
         weight = terms[layout.WEIGHTS.start + 2] / (3.0 * width * height)
         _add_total(totals, layout.LOSS, thread, weight * unlike)
 
-    for place in range(SSIM_RADIUS, 3 * plane - SSIM_RADIUS):
+    for place in range(SSIM_RADIUS, across):
         spread = ti.Vector([0.0] * 3)
         for k in ti.static(range(len(_TAPS))):
             at = place + (k - SSIM_RADIUS)
@@ -125,7 +129,7 @@ def _photo_loss(
         for k in ti.static(range(3)):
             blurred[3 * k * plane + place] = spread[k]
 
-    for thread in range(strips * width):
+    for thread in range(columns):
         top, column = thread // width * _STRIP, thread % width
         l1, l2, l_ssim = read_vector(terms, layout.WEIGHTS.start, 3) / (3.0 * width * height)
         known = ti.Vector([0.0] * _STRIP)

@@ -2,6 +2,7 @@
 
 from rlx_splat.kernels.fit import layout
 from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Value, ti
+from rlx_splat.kernels.splat.layout import ENTRIES_LOW, lists_fit
 from rlx_splat.kernels.vectors import all_finite, read_vector, write_vector
 from rlx_splat.meta import META_SIZE, PINHOLE
 
@@ -82,6 +83,9 @@ def _total(totals: Ref, row: int) -> float:
 
 @ti.kernel
 def end_step(
+    bins: Ints,
+    capacity: int,
+    status: Ints,
     totals: Floats,
     terms: Floats,
     losses: Floats,
@@ -90,13 +94,22 @@ def end_step(
     view: int,
     rate: float,
 ) -> Nothing:
-    """Record the loss, and learn how much brighter the photo is than the scene, as a logarithm."""
-    for channel in range(3):
-        if channel == 0:
-            losses[step] = _total(totals, layout.LOSS)
-        brightness = _total(totals, layout.BRIGHTNESS.start + channel)
-        shortfall = _total(totals, layout.SHORTFALL.start + channel)
-        if all_finite(ti.Vector([brightness, shortfall])) & (brightness > 1):
-            ratio = terms[layout.GAIN.start + channel] * (1 + shortfall / brightness)
-            seen = ti.log(ti.math.clamp(ratio, 1 / _LARGEST_RATIO, _LARGEST_RATIO))
-            exposures[6 * view + channel] += rate * (seen - exposures[6 * view + channel])
+    """Stall the fit if the render's lists did not fit.
+
+    If it goes on, record the loss, and learn how much brighter the photo is than the scene, as a
+    logarithm.
+    """
+    for channel in range(4):
+        if status[layout.STALLED] == 0:
+            if not lists_fit(bins, capacity):
+                status[layout.STALLED] = step + 1
+            elif channel == 3:
+                status[layout.ENTRIES] = ti.max(status[layout.ENTRIES], bins[ENTRIES_LOW])
+                losses[step] = _total(totals, layout.LOSS)
+            else:
+                brightness = _total(totals, layout.BRIGHTNESS.start + channel)
+                shortfall = _total(totals, layout.SHORTFALL.start + channel)
+                if all_finite(ti.Vector([brightness, shortfall])) & (brightness > 1):
+                    ratio = terms[layout.GAIN.start + channel] * (1 + shortfall / brightness)
+                    seen = ti.log(ti.math.clamp(ratio, 1 / _LARGEST_RATIO, _LARGEST_RATIO))
+                    exposures[6 * view + channel] += rate * (seen - exposures[6 * view + channel])

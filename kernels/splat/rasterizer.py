@@ -1,9 +1,12 @@
 """Runs the rasterizer's stages on a device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +33,7 @@ _BYTES_PER_ENTRY = 12
 _MOST_ENTRIES = 2**30 - 1
 _LONG = np.dtype(np.int64)
 _OWN_DIALECT = Dialect()
+_room: ContextVar[int | None] = ContextVar("room", default=None)
 
 
 class _Setup:
@@ -91,7 +95,7 @@ class Frame:
     drawn: Lists | None  # the backward frees these, to make room for the gradients
 
 
-def _as_words(arrays: Sequence[DeviceArray], setup: _Setup) -> list[DeviceArray]:
+def as_words(arrays: Sequence[DeviceArray], setup: _Setup) -> list[DeviceArray]:
     """A scene or its gradient, as projection takes it."""
     words = list(arrays)
     if setup.shading.paired:
@@ -150,6 +154,19 @@ def _draw(device: Device, frame: Frame, drawn: Lists, capacity: int) -> None:
         device.launch(cpu_blend.blend, *shared, drawn.marks)
 
 
+@contextmanager
+def fixed_room(entries: int | None) -> Iterator[None]:
+    """Within this, a GPU's renders get room for so many list entries, and read nothing back.
+
+    One that needs more draws nothing, which `layout.lists_fit` tells later kernels.
+    """
+    token = _room.set(entries and min(entries, _MOST_ENTRIES))
+    try:
+        yield
+    finally:
+        _room.reset(token)
+
+
 def rasterize(
     device: Device,
     arrays: Sequence[DeviceArray],
@@ -168,7 +185,7 @@ def rasterize(
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project,
         *(
-            *_as_words(arrays, setup),
+            *as_words(arrays, setup),
             count,
             meta,
             setup.packed,
@@ -178,10 +195,14 @@ def rasterize(
             bins,
         ),
     )
-    header = bins.head_later(2)
     rgba = device.empty((*setup.size, 4))
     drawn = Lists(records, boxes, bins)
     frame = Frame(rgba, device.empty(setup.size) if depth else None, arrays, meta, setup, drawn)
+    if device.is_gpu and (room := _room.get()):
+        _draw(device, frame, drawn, room)
+        _check_loops(device, bins)
+        return frame
+    header = bins.head_later(2)
     # A GPU goes straight on with the room that earlier frames needed, so it never waits for the
     # host to learn the count. The rare frame that needs more is drawn again.
     guess = setup.expected_entries if device.is_gpu else 0
@@ -222,6 +243,26 @@ def _blend_backward(
     _check_loops(device, drawn.bins)
 
 
+class Moments(NamedTuple):
+    """A backward that stops before the projection's, for a caller that fuses that with its own."""
+
+    sums: DeviceArray  # `layout.moment_count(variant)` floats for each splat
+    variant: Variant
+    frame: Frame
+    bins: DeviceArray
+    capacity: int  # of the lists
+
+
+def blend_moments(device: Device, frame: Frame, d_rgba: DeviceArray) -> Moments:
+    setup, drawn = frame.setup, frame.drawn
+    assert drawn is not None
+    variant = setup.variant._replace(depth=False, screen=setup.params.screen_gradients)
+    sums = device.empty((setup.count, layout.moment_count(variant)))
+    results = sums, sums.shape[1], device.empty((META_SIZE,))
+    _blend_backward(device, frame, variant, d_rgba, None, results)
+    return Moments(sums, variant, frame, drawn.bins, drawn.lists.size)
+
+
 def rasterize_backward(
     device: Device,
     frame: Frame,
@@ -243,7 +284,7 @@ def rasterize_backward(
     gradients += [d_sh, d_meta, device.empty((setup.count, 4)) if screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
-        *(*_as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),
-        *(setup.shading, variant, moments, spacing, *_as_words(gradients, setup)),
+        *(*as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),
+        *(setup.shading, variant, moments, spacing, *as_words(gradients, setup)),
     )
     return tuple(gradients[: 7 + screen])

@@ -21,6 +21,9 @@ SHORTEST_INTERVAL = 30
 class Densifier(Protocol):
     """Decides which splats there are. It keeps no state, so a checkpoint needs none of it."""
 
+    def is_due(self, step: int) -> bool:
+        """Whether to be called before this step. The host waits for the device at each call."""
+
     def __call__(
         self, device: Device, splats: Splats[DeviceArray], step: int
     ) -> Splats[DeviceArray]:
@@ -57,12 +60,15 @@ class SplitAndPrune:
         self._frusta = device.upload(np.array([_frustum(v, origin, c) for v, c in pairs]))
         self._near = min(view.camera.near for view in views)
 
+    def is_due(self, step: int) -> bool:
+        return step % self.interval == 0 and 0 < step / self.recipe.steps <= self.recipe.prune_until
+
     def __call__(
         self, device: Device, splats: Splats[DeviceArray], step: int
     ) -> Splats[DeviceArray]:
         recipe, count = self.recipe, len(splats)
         time = step / recipe.steps
-        if step % self.interval or not 0 < time <= recipe.prune_until or not count:
+        if not count:
             return splats
         frusta = self._frusta, self._frusta.shape[0]
         device.launch(

@@ -1,19 +1,20 @@
-"""The graph of a training step: render, loss and backward. The loss is one fused op."""
+"""The graph of a training step: the render, a fused loss, and the backward of the blend."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
+from rlx_splat.errors import RlxError
 from rlx_splat.fit.metrics import blur, ssim_with_slopes
 from rlx_splat.ir.graph import Graph
-from rlx_splat.ir.node import FLOAT32, INT32, Node, Op, Type
-from rlx_splat.ir.ops.splat import splat_gradients, splat_inputs
+from rlx_splat.ir.node import FLOAT32, INT32, STATE, Op, Type
+from rlx_splat.ir.ops.splat import splat_inputs
 from rlx_splat.ir.shapes import require
 from rlx_splat.kernels.fit import layout
+from rlx_splat.kernels.fit.loss import photo_loss
+from rlx_splat.kernels.splat.rasterizer import blend_moments
 from rlx_splat.params import BackwardParams, RenderParams
-from rlx_splat.runtime.calls import CALLS, Runner
+from rlx_splat.runtime.calls import CALLS
 from rlx_splat.runtime.session import Executable
 
 
@@ -40,30 +41,27 @@ def _loss_reference(rgba: np.ndarray, photo: np.ndarray, terms: np.ndarray) -> l
     return [totals, np.dstack([d_x * gain, -d_x @ background]).astype(rgba.dtype)]
 
 
-def _loss_runner(node: Node) -> Runner:
-    from rlx_splat.kernels.fit.loss import photo_loss
-
-    def run(device: Any, operands: list[Any]) -> Sequence[Any]:
-        return photo_loss(device, *operands)
-
-    return run
+def _no_reference(*operands: object) -> None:
+    raise RlxError("the oracles give no moments; run the graph on a device")
 
 
 # Operands: a render over black, a packed photo, and the terms. Results: the totals and d_rgba.
 PHOTO_LOSS = Op("photo_loss", _loss_type, _loss_reference)
-CALLS[PHOTO_LOSS] = _loss_runner
+CALLS[PHOTO_LOSS] = lambda node: lambda device, operands: photo_loss(device, *operands)
+# The first half of the render's backward, from its frame and d_rgba. `adam.descend` does the rest.
+BLEND_BACKWARD = Op("gaussian_splat_blend_backward", lambda frame, d_rgba: [STATE], _no_reference)
+CALLS[BLEND_BACKWARD] = lambda node: lambda device, operands: [blend_moments(device, *operands)]
 
 
 @lru_cache(maxsize=256)
 def step_executable(device: str, width: int, height: int) -> Executable:
-    """From the six scene arrays, meta, a photo and the terms, to the loss's totals, the six
-    gradients and the gradients on the screen."""
+    """From the six scene arrays, meta, a photo and the terms, to the totals and the moments."""
     g = Graph("fit_step")
     params = BackwardParams(RenderParams(width, height), screen_gradients=True)
     operands = splat_inputs(g)
     photo, terms = g.input("photo", (height, width), INT32), g.input("terms", layout.TERMS_SIZE)
     (rgba,) = g.splat_images(operands, params, depth=False)
     totals, d_rgba = g.results(g.apply(PHOTO_LOSS, rgba, photo, terms))
-    *gradients, _, d_screen = splat_gradients(g, rgba, [d_rgba])
-    g.set_outputs([totals, *gradients, d_screen])
+    frame = g.results(rgba.inputs[0])[-1]
+    g.set_outputs([totals, *g.results(g.apply(BLEND_BACKWARD, frame, d_rgba))])
     return Executable(g, device)

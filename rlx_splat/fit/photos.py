@@ -28,6 +28,7 @@ class DevicePhotos:
         self.source = source
         self._room = max_bytes
         self._kept: dict[int, DeviceArray] = {}
+        self._shrunk: dict[int, tuple[int, DeviceArray]] = {}  # a kept photo at its latest size
 
     def expect(self, indices: Iterable[int]) -> None:
         """Start to decode those of these photos that are not on the device."""
@@ -35,15 +36,21 @@ class DevicePhotos:
 
     def get(self, device: Device, index: int, shrink: int) -> DeviceArray:
         """The photo, `shrink` times smaller."""
+        latest = self._shrunk.pop(index, None)
+        if latest and latest[0] == shrink:
+            self._shrunk[index] = latest
+            return latest[1]
         words = self._kept.get(index)
         if words is None:
             words = device.borrow(pack_photo(self.source.get(index)))
-            if words.nbytes <= self._room:
-                self._room -= words.nbytes
+            if (needed := words.nbytes * 5 // 4) <= self._room:
+                self._room -= needed
                 self._kept[index] = words
         if shrink == 1:
             return words
         height, width = (side // shrink for side in words.shape)
         small = device.empty((height, width), np.int32)
         device.launch(shrink_photo, words, words.shape[1], shrink, small, width, height)
+        if index in self._kept:
+            self._shrunk[index] = shrink, small
         return small

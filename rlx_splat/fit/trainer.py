@@ -1,7 +1,13 @@
-"""The training step. Every random choice follows from the seed and the step's number."""
+"""The training step. Every random choice follows from the seed and the step's number.
+
+A step reads nothing back, so the host runs ahead of a GPU. Its lists get room to spare. If they
+still do not fit, the device stalls: that step and all later ones change nothing. The host finds
+out when it next catches up, and goes back to that step.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +19,11 @@ from rlx_splat.fit.photos import DevicePhotos
 from rlx_splat.fit.recipe import Recipe, between, ramp
 from rlx_splat.fit.splats import Splats
 from rlx_splat.fit.state import FitState
+from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.fit import adam, layout
 from rlx_splat.kernels.fit.views import begin_step, end_step
+from rlx_splat.kernels.splat.rasterizer import fixed_room
 from rlx_splat.meta import META_SIZE, render_meta
 from rlx_splat.params import RenderParams
 from rlx_splat.scene import SH_COUNTS
@@ -23,6 +31,11 @@ from rlx_splat.scene import SH_COUNTS
 _SMALLEST_SIDE = 64  # photos are not shrunk below this
 _BLEND = 0.12  # the share of the run over which a change is brought in
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
+
+
+def _room_for(entries: int) -> int:
+    """The list entries that steps get, if none so far has needed more than these."""
+    return 2 * entries + (1 << 21)
 
 
 class Trainer:
@@ -46,7 +59,10 @@ class Trainer:
         self._clearances = state.clearances
         self._exposures = device.upload(state.exposures)
         self._neighbours = device.upload(find_neighbours(views))
-        self._skipped = device.upload(np.array([state.skipped], np.int32))
+        status = np.zeros(layout.STATUS_SIZE, np.int32)
+        status[layout.SKIPPED] = state.skipped
+        self._status = device.upload(status)
+        self._room: int | None = None  # without one, a step waits to learn what it needs
         cameras = [
             render_meta(view.camera.relative_to(origin), RenderParams(view.width, view.height))
             for view in views
@@ -60,13 +76,43 @@ class Trainer:
 
     def state(self, seconds: float) -> FitState:
         """A copy on the host."""
+        skipped = int(self.catch_up()[layout.SKIPPED])
         splats = Splats(*(array.numpy() for array in self.splats.everything()))
         exposures, losses = self._exposures.numpy(), self.losses.numpy()
-        skipped = int(self._skipped.numpy()[0])
         return FitState(self.step, splats, exposures, self._clearances, losses, skipped, seconds)
 
+    def catch_up(self) -> np.ndarray:
+        """Wait for the device, and set `step` to the number that it took. Returns its status."""
+        status = self._status.numpy()
+        self._room = _room_for(int(status[layout.ENTRIES]))
+        if status[layout.STALLED]:
+            self.step, self._room = int(status[layout.STALLED]) - 1, None
+            status[layout.STALLED] = 0
+            self._status.write(status)
+        return status
+
     def advance(self, device: Device) -> None:
-        """Take one step. If it fails, the state is still that of before."""
+        """Queue one step. If that fails, the state is still that of before."""
+        recipe = self.recipe
+        hand_over = round(recipe.hand_over_at * recipe.steps)
+        if self.densify.is_due(self.step) or self.step == hand_over:
+            self.catch_up()
+        splats, room = self.splats, self._room
+        if self.densify.is_due(self.step):
+            # This step must not stall, or it would be taken again from the new splats.
+            splats, room = self.densify(device, splats, self.step), None
+        if self.step == hand_over:
+            exposures = self._exposures.numpy()
+            exposures[:, 1] = kept_from_scene(exposures[:, 0], self._neighbours.numpy())
+            self._exposures.write(exposures)
+        with fixed_room(room):
+            self._descend(device, splats)
+        self.splats = splats
+        self.step += 1
+        if self._room is None:
+            self.catch_up()
+
+    def _descend(self, device: Device, splats: Splats[DeviceArray]) -> None:
         recipe = self.recipe
         time = self.step / recipe.steps
         index, background = self._next_view()
@@ -78,41 +124,24 @@ class Trainer:
             shrink //= 2
         photo = self.photos.get(device, index, shrink)
         height, width = photo.shape
-        splats = self.densify(device, self.splats, self.step)
-
-        if self.step == round(recipe.hand_over_at * recipe.steps):
-            exposures = self._exposures.numpy()
-            exposures[:, 1] = kept_from_scene(exposures[:, 0], self._neighbours.numpy())
-            self._exposures.write(exposures)
         share = ramp(time, recipe.hand_over_at, recipe.hand_over_at + _BLEND)
         device.launch(
             begin_step,
             *(self._cameras, self._exposures, self._neighbours, index, shrink, share),
-            *background,
-            *(
-                recipe.l1,
-                between(recipe.l2, time),
-                recipe.ssim,
-                self._meta,
-                self._terms,
-            ),
+            *(*background, recipe.l1, between(recipe.l2, time), recipe.ssim),
+            *(self._meta, self._terms),
         )
-        totals, *gradients = step_executable(device.name, width, height).compiled.run(
+        moments: Any
+        totals, moments = step_executable(device.name, width, height).compiled.run(
             device, [*splats.arrays(), self._meta, photo, self._terms]
-        )
-        sh_count = splats.sh_coeffs.shape[1]
-        device.launch(
-            adam.update,
-            *(*splats.arrays(), *gradients, splats.notes, self._skipped, len(splats), sh_count),
-            *self._schedule(time, math.sqrt(width * height) / 2),
         )
         device.launch(
             end_step,
-            *(totals, self._terms, self.losses, self.step),
-            *(self._exposures, index, recipe.exposure_rate),
+            *(moments.bins, moments.capacity, self._status, totals, self._terms),
+            *(self.losses, self.step, self._exposures, index, recipe.exposure_rate),
         )
-        self.splats = splats
-        self.step += 1
+        schedule = self._schedule(time, math.sqrt(width * height) / 2)
+        adam.descend(device, moments, splats.notes, self._status, schedule)
 
     def _next_view(self) -> tuple[int, list[float]]:
         """Each pass takes all views in a new order.
@@ -129,24 +158,28 @@ class Trainer:
             self.photos.expect(self._order[place : place + _LOOK_AHEAD])
         return self._order[place], self._backgrounds[place]
 
-    def _schedule(self, time: float, half_side: float) -> tuple[float, ...]:
-        """The update's arguments, from `sh_used` on."""
+    def _schedule(self, time: float, half_side: float) -> adam.Schedule:
         recipe = self.recipe
         beta1, beta2 = recipe.betas
         ease = ramp(time, 1, recipe.ease_from)
         unbiased = math.sqrt(1 - beta2 ** (self.step + 1)) / (1 - beta1 ** (self.step + 1))
-        rates = recipe.position_rate, recipe.scale_rate, recipe.rotation_rate
-        more_rates = recipe.opacity_rate, recipe.color_rate, recipe.sh_rate
+        pace = recipe.haste * ease * unbiased
         degree = min(3, max(1, 1 + int((time - recipe.sh_from) / recipe.sh_interval)))
         dropout = recipe.dropout * ramp(time, recipe.dropout_until, recipe.dropout_until - _BLEND)
-        return (
-            SH_COUNTS[degree],
-            *[recipe.haste * ease * unbiased * between(rate, time) for rate in rates + more_rates],
-            recipe.sh_decay * ease * between(recipe.sh_rate, time),
-            *(beta1, beta2),
-            recipe.opacity_penalty / recipe.splats,
-            recipe.smallest_pixels / self._focal,
-            half_side,
-            dropout if self.step + 1 < recipe.steps else 0.0,
-            (self.seed * 7919 + self.step) * 0x2545F491 % 2**31,
+        return adam.Schedule(
+            sh_used=SH_COUNTS[degree],
+            position_rate=pace * between(recipe.position_rate, time),
+            scale_rate=pace * between(recipe.scale_rate, time),
+            rotation_rate=pace * between(recipe.rotation_rate, time),
+            opacity_rate=pace * between(recipe.opacity_rate, time),
+            color_rate=pace * between(recipe.color_rate, time),
+            sh_rate=pace * between(recipe.sh_rate, time),
+            sh_decay=recipe.sh_decay * ease * between(recipe.sh_rate, time),
+            beta1=beta1,
+            beta2=beta2,
+            opacity_penalty=recipe.opacity_penalty / recipe.splats,
+            smallest=recipe.smallest_pixels / self._focal,
+            pull_scale=half_side,
+            dropout=dropout if self.step + 1 < recipe.steps else 0.0,
+            seed=(self.seed * 7919 + self.step) * 0x2545F491 % 2**31,
         )

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -59,6 +60,10 @@ def train(
             memory = device_memory(device_name)
         report(FitProgress("reading photos"))
         cache.wait()
+        if (
+            state is not None
+        ):  # a preset may have other steps than in the release that began the fit
+            settings = replace(settings, steps=settings.steps or len(state.losses))
         recipe, origin = settings.recipe(views, memory), scene_origin(views)
 
         started = time.perf_counter() - (state.seconds if state else 0)
@@ -142,18 +147,21 @@ def _pause(chosen: float | None, saving_took: float) -> float:
 def _take_steps(
     trainer: Trainer, device_name: str, origin: np.ndarray, report: OnProgress
 ) -> Iterator[float]:
-    """Yields the time after each step."""
+    """Yields the time whenever the host has caught up with the device."""
     steps, views = trainer.recipe.steps, list(trainer.views)
-    due = 0.0
+    batch = 1
     while trainer.step < steps:
-        with use_device(device_name) as device:  # between steps, other threads may render
-            trainer.advance(device)
-        if time.perf_counter() >= due or trainer.step == steps:
-            with use_device(device_name):
-                losses = trainer.losses.head_later(trainer.step)()
-            arrays: Any = trainer.splats.arrays()
-            scene = DeviceScene(*arrays, device=device_name, origin=origin)  # type: ignore[misc]
-            loss = float(losses[-_RECENT_STEPS:].mean())
-            report(FitProgress("training", trainer.step, steps, loss, scene, views))
-            due = time.perf_counter() + _REPORT_SECONDS
+        started = time.perf_counter()
+        for _ in range(min(batch, steps - trainer.step)):
+            with use_device(device_name) as device:  # between steps, other threads may render
+                trainer.advance(device)
+        with use_device(device_name):
+            trainer.catch_up()
+            losses = trainer.losses.head_later(trainer.step)()
+        pace = batch / (time.perf_counter() - started)
+        batch = max(1, min(2 * batch, int(pace * _REPORT_SECONDS)))
+        arrays: Any = trainer.splats.arrays()
+        scene = DeviceScene(*arrays, device=device_name, origin=origin)  # type: ignore[misc]
+        loss = float(losses[-_RECENT_STEPS:].mean())
+        report(FitProgress("training", trainer.step, steps, loss, scene, views))
         yield time.perf_counter()
