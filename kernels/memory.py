@@ -16,6 +16,7 @@ RUNTIME_LOCK = threading.RLock()
 
 _SMALLEST_BLOCK = 512
 _PAGE = 2 << 20
+_HOST_ALIGNMENT = 128  # CPU kernels load whole vectors, of up to sixteen 64-bit integers
 _ALWAYS_KEPT = 256 << 20  # idle bytes that a pool may hold, however little was ever in use
 
 
@@ -161,7 +162,8 @@ class HostMemory(Memory):
     name = "cpu"
 
     def allocate(self, size: int) -> tuple[np.ndarray, int]:
-        data = np.empty(size, np.uint8)
+        room = np.empty(size + _HOST_ALIGNMENT, np.uint8)
+        data = room[-room.ctypes.data % _HOST_ALIGNMENT :][:size]
         return data, data.ctypes.data
 
     def borrow(self, data: np.ndarray) -> Block:

@@ -29,19 +29,21 @@ class Program:
     dtypes: tuple[np.dtype, ...]
     sizes: tuple[str, ...]
 
+    def trace(self, arguments: Sequence[Value], stage: Stage) -> Trace:
+        used: list[Any] = [*stage.reads, *stage.writes]
+        known = dict(zip(self.sizes, arguments[len(self.dtypes) :], strict=True))
+        return Trace({x: arguments[x.number] for x in used}, known)
+
     def emit(self, arguments: Sequence[Value]) -> None:
-        arrays, sizes = arguments[: len(self.dtypes)], arguments[len(self.dtypes) :]
         for stage in self.stages:
             if stage.size != 0:
-                used: list[Any] = [*stage.reads, *stage.writes]
-                known = dict(zip(self.sizes, sizes, strict=True))
-                stage.schedule.emit(Trace({x: arrays[x.number] for x in used}, known), stage)
+                stage.schedule.emit(self.trace(arguments, stage), stage)
 
 
 @cache
 def kernel_for(program: Program) -> Any:
     """The kernel, for `Device.launch`."""
-    kinds = [*map(array_kind, program.dtypes), *[ti.i32] * len(program.sizes)]
+    kinds = [*(array_kind(x.base) for x in program.dtypes), *[ti.i32] * len(program.sizes)]
     return ti.kernel(function_of("tensor_stages", kinds, program.emit))
 
 
@@ -49,9 +51,10 @@ def launch_strictly(device: Device, kernel: Any, *arguments: Any) -> None:
     """Launch a kernel. If it has to be compiled first, that is without fast math.
 
     Fast math regroups sums, and a mask such as `score + (1 - keep) * -1e38` then loses its score.
+    On the CPU, vectors also reach LLVM whole.
     """
     if (kernel,) in device.launcher.compiled:
         device.launch(kernel, *arguments)
     else:
-        with setting("fast_math", False):
+        with setting("fast_math", False), setting("real_matrix_scalarize", device.is_gpu):
             device.launch(kernel, *arguments)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rlx_splat.kernels.block import sync
 from rlx_splat.kernels.language import Value
-from rlx_splat.kernels.tensor import scalars, terms
+from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.scalars import hold
 from rlx_splat.kernels.tensor.stage import Axis, Stage, spread
 from rlx_splat.kernels.tensor.terms import REDUCTIONS, TRUE, Term
@@ -14,12 +14,12 @@ from rlx_splat.kernels.tensor.trace import Trace, assign, element
 from rlx_splat.symbolic import Dim, ceil_div, product
 
 
-def _accumulate(reduction: Term, total: Value, value: Value) -> None:
+def accumulate(trace: Trace, reduction: Term, total: Value, value: Value) -> None:
     dtype = reduction.dtype
-    assign(total, scalars.apply(REDUCTIONS[reduction.op], dtype, dtype, total, value))
+    assign(total, trace.apply(REDUCTIONS[reduction.op], dtype, dtype, total, value))
 
 
-def _reduce(
+def reduce_over(
     trace: Trace, stage: Stage, loops: Sequence[Axis], where: Term = TRUE, ways: int = 1
 ) -> None:
     """Run the stage's reductions through these serial loops, and make their results known.
@@ -27,14 +27,14 @@ def _reduce(
     The last loop keeps `ways` separate totals, which can fill a vector or wait for memory together.
     """
     starts = [terms.neutral(part.op, part.dtype) for part in stage.reductions]
-    totals = [[hold(trace.value(start)) for start in starts] for _ in range(ways)]
+    totals = [list(map(trace.variable, starts, stage.reductions)) for _ in range(ways)]
 
     def visit(places: Sequence[dict[str, Dim]]) -> None:
         for place, own in zip(places, totals, strict=False):
             rewrite = terms.rewriter(place)
             for reduction, start, total in zip(stage.reductions, starts, own, strict=True):
                 value = trace.value(rewrite(terms.guard(where, reduction.args[0], start)))
-                _accumulate(reduction, total, value)
+                accumulate(trace, reduction, total, value)
 
     with ExitStack() as nest:
         for axis in loops[: -1 if ways > 1 else None]:
@@ -53,7 +53,7 @@ def _reduce(
         half = len(totals) // 2
         for kept, spent in zip(totals[:half], totals[half:], strict=True):
             for reduction, total, value in zip(stage.reductions, kept, spent, strict=True):
-                _accumulate(reduction, total, value)
+                accumulate(trace, reduction, total, value)
         totals = totals[:half]
     trace.known.update(zip(stage.reductions, totals[0], strict=True))
 
@@ -76,7 +76,7 @@ class CpuLoops:
             with ExitStack() as nest:
                 for axis in stage.axes[cut:]:
                     nest.enter_context(trace.loop(axis))
-                _reduce(trace, stage, stage.over, ways=self.ways)
+                reduce_over(trace, stage, stage.over, ways=self.ways)
                 trace.store(stage.stores)
 
         trace.cores(task, self.workers, stage.description() if self.vectorised else None, work)
@@ -118,10 +118,10 @@ class GpuLoops:
             trace.known[item.name] = trace.index(item_position)
             if self.lanes == 1:
                 with trace.when(live):
-                    _reduce(trace, stage, loops, ways=self.ways)
+                    reduce_over(trace, stage, loops, ways=self.ways)
                     trace.store(stage.stores)
                 return
-            _reduce(trace, stage, loops, terms.both(live, within), self.ways)
+            reduce_over(trace, stage, loops, terms.both(live, within), self.ways)
             self._join_lanes(trace, stage.reductions, rows, thread.position, lane)
             with trace.when(terms.both(live, terms.at_least(0, lane))):
                 trace.store(stage.stores)
@@ -146,5 +146,5 @@ class GpuLoops:
                 for reduction, row in zip(reductions, rows, strict=True):
                     for branch in range(1, branches):
                         other = element(row, trace.index(thread + branch * active * apart))
-                        _accumulate(reduction, trace.known[reduction], hold(other))
+                        accumulate(trace, reduction, trace.known[reduction], hold(other))
         sync()  # the block may go on to more work, and write to the rows again

@@ -62,7 +62,7 @@ def integer(value: Dim) -> Term:
 
 
 def load(buffer: Any, offset: Dim) -> Term:
-    return term("load", buffer.dtype, buffer, offset)
+    return term("load", buffer.dtype.base, buffer, offset)
 
 
 def at_least(value: Dim, low: Dim) -> Term:

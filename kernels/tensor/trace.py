@@ -44,14 +44,26 @@ def element(array: Value, index: Value) -> Value:
 
 
 def array_kind(dtype: np.dtype) -> Any:
-    return ti.types.ndarray(STORED_AS[dtype], ndim=1)
+    number = STORED_AS[dtype.base]
+    return ti.types.ndarray(ti.types.vector(*dtype.shape, number) if dtype.shape else number, 1)
+
+
+class _Retyped(ti.lang.any_array.AnyArray):
+    """A kernel's array of numbers, for a function that takes it as an array of vectors."""
+
+    def __init__(self, array: Value, kind: Any) -> None:
+        super().__init__(array.ptr)
+        self._element = kind.dtype.tensor_type
+
+    def get_type(self) -> Any:
+        return ti.types.ndarray_type.NdarrayTypeMetadata(self._element, None, False)
 
 
 class Trace:
     """The state of one kernel's tracing: what has been computed in the enclosing blocks."""
 
     def __init__(self, arrays: Mapping[Any, Value], sizes: Mapping[str, Value]) -> None:
-        self._arrays = arrays
+        self.arrays = arrays
         self.known: ChainMap[Any, Value] = ChainMap(dict(sizes))
 
     @contextmanager
@@ -88,20 +100,24 @@ class Trace:
         _builder().begin_frontend_if_false()
         _builder().pop_scope()
 
-    def _apart(self, description: bytes, work: Callable[["Trace"], None], **numbers: Value) -> None:
+    def apart(self, description: bytes, work: Callable[["Trace"], None], **numbers: Value) -> None:
         """Trace `work` as a function of its own, which LLVM then inlines.
 
         A kernel fetches an array's address again after every store, which keeps loops from being
         vectorised. A function holds its arguments in registers.
         """
         numbers = {**self.known.maps[-1], **numbers}
-        kinds = [*(array_kind(array.dtype) for array in self._arrays), *[ti.i32] * len(numbers)]
+        kinds = [*(array_kind(array.dtype) for array in self.arrays), *[ti.i32] * len(numbers)]
 
         def emit(arguments: Sequence[Value]) -> None:
-            arrays = dict(zip(self._arrays, arguments, strict=False))
+            arrays = dict(zip(self.arrays, arguments, strict=False))
             work(Trace(arrays, dict(zip(numbers, arguments[len(arrays) :], strict=True))))
 
-        call_function(description, kinds, emit, [*self._arrays.values(), *numbers.values()])
+        arrays = [
+            _Retyped(array, kind) if argument.dtype.shape else array
+            for (argument, array), kind in zip(self.arrays.items(), kinds, strict=False)
+        ]
+        call_function(description, kinds, emit, [*arrays, *numbers.values()])
 
     def blocks(
         self,
@@ -160,7 +176,7 @@ class Trace:
                     self.index(turn // _CPU_GRAIN) + self._hidden_zero()
                 )
                 if apart:
-                    self._apart(apart, each_worker, **{"worker.0": worker})
+                    self.apart(apart, each_worker, **{"worker.0": worker})
                 else:
                     each_worker(self)
 
@@ -244,12 +260,12 @@ class Trace:
                     return ti.select(holds != 0, self.value(chosen), self.value(otherwise))
             case "guard", (condition, chosen, otherwise):
                 simple = otherwise.op == "literal"
-                result = hold(self.value(otherwise if simple else terms.literal(0, term.dtype)))
+                result = self.variable(otherwise if simple else terms.literal(0, term.dtype), term)
                 with self.when(condition):
-                    assign(result, self.value(chosen))
+                    assign(result, self.variable(chosen, term))
                 if not simple:
                     with self.when(terms.term("logical_not", terms.BOOL, condition)):
-                        assign(result, self.value(otherwise))
+                        assign(result, self.variable(otherwise, term))
                 return result
         args = list(map(self.value, term.args))
         if target.name in ("vulkan", "metal") and _needs_hiding(term):
@@ -257,18 +273,25 @@ class Trace:
             args = [
                 hold(scalars.hidden(x, zero)) if f else x for x, f in zip(args, floats, strict=True)
             ]
-        return scalars.apply(term.op, term.args[-1].dtype, term.dtype, *args)
+        return self.apply(term.op, term.args[-1].dtype, term.dtype, *args)
+
+    def variable(self, start: Term, holds: Term) -> Value:
+        """A variable that is set to `start`, and that can take the values of `holds`."""
+        return hold(self.value(start))
+
+    def apply(self, op: str, given: np.dtype, result: np.dtype, *args: Value) -> Value:
+        return scalars.apply(op, given, result, *args)
 
     def _hidden_zero(self) -> Value:
         """Zero, but not to the compiler."""
-        return next(iter(self._arrays.values())).shape[0] >> 31
+        return next(iter(self.arrays.values())).shape[0] >> 31
 
     def _place(self, load: Term) -> Value:
         argument, offset = load.args
         index = self.offset(offset)
         if _MASK in self.known:
             index = ti.select(self.known[_MASK] != 0, index, 0)
-        return element(self._arrays[argument], index)
+        return element(self.arrays[argument], index)
 
     def store(self, stores: Sequence[Store]) -> None:
         """All values come first, as every store makes Taichi fetch each array's address again."""

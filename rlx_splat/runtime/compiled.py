@@ -25,6 +25,7 @@ from rlx_splat.kernels.tensor.schedule import CpuScheduler, GpuScheduler
 from rlx_splat.kernels.tensor.stage import Stage
 from rlx_splat.kernels.tensor.terms import Buffer
 from rlx_splat.kernels.tensor.trace import MOST_ELEMENTS
+from rlx_splat.runtime.batching import in_batches
 from rlx_splat.runtime.calls import CALLS
 from rlx_splat.runtime.fusion import fuse
 from rlx_splat.runtime.lowering import Call, Lowering
@@ -34,8 +35,8 @@ from rlx_splat.symbolic import value_of
 if TYPE_CHECKING:
     from rlx_splat.runtime.subgraphs import SubgraphCache
 
-# A GPU cuts windows out as it loads them, and then a convolution beats a product and a fold.
-_GPU_DEFINITIONS = {CONV_TRANSPOSE: transpose_by_flipping}
+# Tiles and lanes cut windows out as they load them, so a convolution beats a product and a fold.
+_DEFINITIONS = {CONV_TRANSPOSE: transpose_by_flipping}
 _KEPT_PLANS = 64
 _HINT_BASE = 8  # sizes nearest to the same power of this share their kernels
 
@@ -59,9 +60,7 @@ class CompiledGraph:
         self, graph: Graph, device: Device, subgraphs: SubgraphCache, passes: bool = True
     ) -> None:
         self._source = graph.rebuild()[0]  # for errors, which name the ops that the caller used
-        self.graph = (optimize if passes else expand)(
-            graph, _GPU_DEFINITIONS if device.is_gpu else None
-        )
+        self.graph = (optimize if passes else expand)(graph, _DEFINITIONS)
         lowering = Lowering(self.graph, passes)
         self._leaves, self._results = lowering.leaves, lowering.results
         self._work = fuse(lowering.work, lowering.results) if passes else lowering.work
@@ -73,6 +72,7 @@ class CompiledGraph:
             for node in (item.node for item in self._work if isinstance(item, Call))
         }
         self._scheduler = GpuScheduler if device.is_gpu else CpuScheduler
+        self._batching = passes and not device.is_gpu
         self._packed = lru_cache(_KEPT_PLANS)(self._pack)
         self._planned = lru_cache(_KEPT_PLANS)(self._plan)
 
@@ -99,7 +99,8 @@ class CompiledGraph:
     def _pack(self, hints: tuple[tuple[str, int], ...]) -> list[Any]:
         scheduler = self._scheduler(dict(hints))
         work: list[Any] = []
-        for item in self._work:
+        batched = self._batching and in_batches(self._work, self._results, scheduler.about)
+        for item in batched or self._work:
             work += scheduler.schedule(item) if isinstance(item, Stage) else [item]
         return pack(work, self._results, scheduler.about)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.kernel import Argument, Program
-from rlx_splat.kernels.tensor.stage import Stage
+from rlx_splat.kernels.tensor.stage import Axis, Stage
 from rlx_splat.kernels.tensor.terms import Buffer, Term
 from rlx_splat.symbolic import Dim, ceil_div, never_negative, symbols_in
 
@@ -62,7 +62,7 @@ def pack(work: Sequence[Any], results: Sequence[Buffer], about: Callable[[Dim], 
                 end += 1
         stages = work[start:end]
         packed.append(
-            _launch(stages, local(start, end)) if isinstance(stages[0], Stage) else stages[0]
+            launch_of(stages, local(start, end)) if isinstance(stages[0], Stage) else stages[0]
         )
         start = end
     return packed
@@ -78,13 +78,17 @@ def _made(stages: Iterable[Stage]) -> set[Buffer]:
 
 def _form(stage: Stage) -> Stage:
     """What is left of a stage when it no longer matters which buffers it uses."""
-    return _launch([stage], set()).program.stages[0]
+    return launch_of([stage], set()).program.stages[0]
 
 
-def _launch(stages: Sequence[Stage], local: set[Buffer]) -> Launch:
+def launch_of(
+    stages: Sequence[Stage], local: set[Buffer], kind: type[Program] = Program, workers: int = 1
+) -> Launch:
+    """With several workers, each has local buffers of its own."""
+    worker = Axis("worker.0", workers).position
     shared = [buffer for buffer in _buffers(stages) if buffer not in local]
     offsets, totals = _lay_out(stages, local)
-    scratch = {dtype: Buffer(dtype, size) for dtype, size in totals.items()}
+    scratch = {dtype: Buffer(dtype, size * workers) for dtype, size in totals.items()}
     arguments = [*shared, *scratch.values()]
     numbered = {buffer: Argument(n, buffer.dtype) for n, buffer in enumerate(arguments)}
 
@@ -93,15 +97,17 @@ def _launch(stages: Sequence[Stage], local: set[Buffer]) -> Launch:
             return part
         buffer, offset = part.args
         if buffer in local:
-            buffer, offset = scratch[buffer.dtype], offset + offsets[buffer]
+            offset += offsets[buffer] + worker * totals[buffer.dtype]
+            buffer = scratch[buffer.dtype]
         return terms.load(numbered[buffer], offset)
 
     placed = tuple(stage.rewritten({}, place) for stage in stages)
     dims = [dim for stage in placed for dim in (*stage.indices, stage.size, stage.depth)]
+    dims += [getattr(stage.schedule, "items", 0) for stage in stages]
     names = {atom.name for dim in dims for atom in symbols_in(dim) if atom.name.isidentifier()}
     made = _made(stages)
     return Launch(
-        Program(placed, tuple(buffer.dtype for buffer in arguments), tuple(sorted(names))),
+        kind(placed, tuple(buffer.dtype for buffer in arguments), tuple(sorted(names))),
         arguments,
         [buffer for buffer in shared if buffer not in made],
         [*(buffer for buffer in shared if buffer in made), *scratch.values()],
