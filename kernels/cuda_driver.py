@@ -1,7 +1,9 @@
 """The few CUDA driver calls that Taichi does not expose. It shares Taichi's context and stream."""
 
+import contextlib
 import ctypes
 import sys
+import threading
 from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import cache
 
@@ -85,3 +87,13 @@ class CudaDriver:
 @cache
 def cuda_driver() -> CudaDriver:
     return CudaDriver()
+
+
+def wake_in_background() -> None:
+    """Start the driver and its context, which take tenths of a second, while the caller goes on."""
+
+    def wake() -> None:
+        with contextlib.suppress(RlxError, MemoryError):  # the device's first use reports these
+            cuda_driver().free_bytes()
+
+    threading.Thread(target=wake).start()

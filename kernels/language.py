@@ -1,5 +1,6 @@
 """Taichi, imported silently and offline, and the annotations that kernels use."""
 
+import inspect
 import os
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -7,9 +8,12 @@ os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # ti.init would otherwise contact Ta
 os.environ.setdefault("ENABLE_TAICHI_HEADER_PRINT", "False")
 os.environ.setdefault("TI_ENABLE_PYBUF", "0")  # or notebooks are told about their shell
 
-import taichi as ti
+# As Taichi loads, each of its decorators has `inspect` search every module for this file.
+inspect.modulesbyfile.setdefault("<frozen importlib._bootstrap>", "_frozen_importlib")
 
-from rlx_splat.kernels.tracing import speed_up
+import taichi as ti  # noqa: E402
+
+from rlx_splat.kernels.tracing import speed_up  # noqa: E402
 
 speed_up(ti)
 

@@ -17,7 +17,8 @@ def _position(context: Any, node: ast.stmt | ast.expr) -> str:
 
 
 def _inside_class(level_of_class_stackframe: int) -> bool:
-    return "__qualname__" in sys._getframe(level_of_class_stackframe).f_locals
+    """Taichi names the frame that would run the `class` statement; its body is the next one in."""
+    return "__qualname__" in sys._getframe(level_of_class_stackframe - 1).f_locals
 
 
 def speed_up(ti: Any) -> None:

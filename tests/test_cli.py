@@ -12,7 +12,7 @@ import typer
 
 import rlx_splat as rs
 from rlx_splat import parity
-from rlx_splat.cli import app
+from rlx_splat.cli.commands import make_app
 from rlx_splat.kernels.devices import DeviceStatus
 from tests.samples import assert_same_scene, ply_bytes, ply_columns, random_scene
 
@@ -212,7 +212,7 @@ def test_parity(cli, monkeypatch):
     assert iio.imread("out/parity-ray-cpu-difference.png").min() == 255
 
 
-@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+@pytest.mark.parametrize("command", typer.main.get_command(make_app()).commands)
 def test_help(cli, command):
     result = cli(command, "--help")
     assert result.returncode == 0

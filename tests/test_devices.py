@@ -26,11 +26,21 @@ def succeeds_silently(process):
 
 
 def test_importing_is_silent_and_loads_nothing_slow(python):
-    program = """import sys, rlx_splat, rlx_splat.cli
+    program = """import sys, rlx_splat, rlx_splat.cli.commands
+rlx_splat.cli.commands.make_app()
 rlx_splat.available_devices()
 slow = {"taichi", "scipy", "torch", "onnx", "viser", "pycolmap", "imageio", "rich"}
 assert not slow & set(sys.modules), slow & set(sys.modules)
 assert not {"ir", "kernels", "scenes"} & set(sys.modules)"""
+    succeeds_silently(python("-c", program))
+
+
+def test_names_and_modules_load_at_their_first_use(python):
+    program = """import sys, rlx_splat as rs
+assert "numpy" not in sys.modules
+assert rs.scenes.make_case and "render" in dir(rs) and not hasattr(rs, "rendr")
+from rlx_splat import *
+assert render is rs.render"""
     succeeds_silently(python("-c", program))
 
 
@@ -75,6 +85,32 @@ except rs.RlxError as error:
     assert "restarted Taichi" in str(error)
 check(rs.render(scene, *view, device="{device}"))"""
     succeeds_silently(python("-c", program))
+
+
+def test_other_taichi_code_works_beside_ours(python, tmp_path):
+    (tmp_path / "theirs.py").write_text(f"""{RENDER}
+check(rs.render(scene, *view, device="cpu"))
+import taichi as ti
+
+@ti.kernel
+def double(x: int) -> int:
+    return 2 * x
+
+@ti.data_oriented
+class Adder:
+    amount = 3
+
+    @ti.func
+    def added(self, x):
+        return x + self.amount
+
+    @ti.kernel
+    def add(self, x: int) -> int:
+        return self.added(x)
+
+assert (double(4), Adder().add(4)) == (8, 7)
+check(rs.render(scene, *view, device="cpu"))""")
+    succeeds_silently(python("theirs.py"))
 
 
 def test_the_first_render_may_be_on_a_thread_that_then_ends(python, device):

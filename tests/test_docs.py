@@ -13,7 +13,7 @@ import pytest
 import typer
 
 import rlx_splat as rs
-from rlx_splat.cli import app
+from rlx_splat.cli.commands import make_app
 from tests.conftest import ROOT
 from tests.samples import random_scene
 
@@ -60,7 +60,7 @@ def test_python_examples(page, examples_folder):
 @each_page("sh")
 def test_commands(page, examples_folder, cli):
     """The quick ones run. For the others, the options must exist and take those values."""
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(make_app()).commands
     for line in re.findall(r"(?:^|&& )rlx-splat (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
         name, *arguments = shlex.split(line, comments=True)
         if name in QUICK_COMMANDS and ("garden.ply" in arguments or not arguments):

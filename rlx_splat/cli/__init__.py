@@ -1,69 +1,31 @@
 """The `rlx-splat` command. Each subcommand has a module, and imports what is slow when it runs."""
 
-import io
+import atexit
+import gc
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
+from rlx_splat.kernels.cuda_driver import wake_in_background
 
-from rlx_splat.cli import convert, demo, devices, evaluate, fit, info, parity, render, view
-from rlx_splat.cli.console import note
-from rlx_splat.errors import RlxError
-
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(short_help="Render and fit the built-in scene.")(demo.demo)
-app.command()(render.render)
-app.command(short_help="Fit a scene to photos.")(fit.fit)
-app.command("eval")(evaluate.evaluate)
-app.command()(view.view)
-app.command()(convert.convert)
-app.command()(info.info)
-app.command()(devices.devices)
-app.command(short_help="Check every device against the oracles.")(parity.parity)
-
-
-@app.callback(invoke_without_command=True)
-def _without_command(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-) -> None:
-    """Render, fit and convert Gaussian-splat scenes, on CUDA, Vulkan, Metal or the CPU."""
-    if version:
-        import importlib.metadata
-
-        print(importlib.metadata.version("rlx-splat"))
-        raise typer.Exit
-    if context.invoked_subcommand is None:
-        print(context.get_help())
+_ON_A_DEVICE = ("demo", "render", "fit", "eval", "view", "devices")
+_NOT_FOR_CUDA = ("cpu", "vulkan", "metal", "-h", "--help")
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # starting makes about this many, nearly all to keep
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status. A user's mistake is one line on stderr."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may be in any script
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-        try:
-            return app(arguments, prog_name="rlx-splat", standalone_mode=False) or 0
-        except RlxError as error:
-            return _fail(str(error), 1)
-        except MemoryError:
-            return _fail("not enough memory", 1)
-        except OSError as error:
-            return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
-        except typer.TyperException as error:
-            return _fail(error.format_message(), error.exit_code)
-        finally:
-            sys.stdout.flush()
+    """Run a command, and return its exit status. By default it is this process's own."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _tune_process(arguments)
+    from rlx_splat.cli.commands import execute
+
+    return execute(arguments)
 
 
-def _fail(message: str, status: int) -> int:
-    note(f"error: {' '.join(message.splitlines())}")
-    return status
+def _tune_process(arguments: Sequence[str]) -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # which spares the last collection
+    # This is before the arguments are parsed, and a wrong guess costs only a little time.
+    on_a_device = bool(arguments) and arguments[0] in _ON_A_DEVICE
+    if on_a_device and not any(each.endswith(_NOT_FOR_CUDA) for each in arguments):
+        wake_in_background()

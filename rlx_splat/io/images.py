@@ -1,5 +1,6 @@
 """Writing pictures."""
 
+import io
 import os
 from collections import deque
 from collections.abc import Iterable
@@ -14,12 +15,12 @@ from rlx_splat.errors import RlxError
 from rlx_splat.io.files import PathLike, as_path, atomic_write
 
 _OPTIONS: dict[str, dict[str, Any]] = {
-    ".png": {"compress_level": 3},
-    ".jpg": {"quality": 95},
-    ".jpeg": {"quality": 95},
-    ".webp": {"lossless": True},
-    ".tif": {},
-    ".tiff": {},
+    ".png": {"format": "PNG", "compress_level": 3},
+    ".jpg": {"format": "JPEG", "quality": 95},
+    ".jpeg": {"format": "JPEG", "quality": 95},
+    ".webp": {"format": "WEBP", "lossless": True},
+    ".tif": {"format": "TIFF"},
+    ".tiff": {"format": "TIFF"},
     ".npy": {},
 }
 IMAGE_SUFFIXES = tuple(_OPTIONS)
@@ -44,7 +45,7 @@ def write_image(path: PathLike, array: ArrayLike) -> None:
     A fourth channel is stored as straight alpha. A render's colour is already blended with its
     background, so pass `rgba[..., :3]` to save what was rendered. `.npy` keeps the exact values.
     """
-    import imageio.v3 as iio
+    from PIL import Image
 
     suffix = as_path(path).suffix.lower()
     with atomic_write(path) as file:
@@ -60,13 +61,12 @@ def write_image(path: PathLike, array: ArrayLike) -> None:
             pixels = pixels[..., 0]
         if pixels.shape[2:] == (4,) and suffix in OPAQUE_SUFFIXES:
             raise RlxError("JPEG cannot hold transparency; use .png or .webp")
+        encoded = io.BytesIO()
         try:
-            data = iio.imwrite(
-                "<bytes>", pixels, plugin="pillow", extension=suffix, **_OPTIONS[suffix]
-            )
+            Image.fromarray(pixels).save(encoded, **_OPTIONS[suffix])
         except ValueError as error:
             raise RlxError(str(error)) from None
-        file.write(data)
+        file.write(encoded.getbuffer())
 
 
 def write_images(paths: Iterable[PathLike], arrays: Iterable[ArrayLike]) -> None:
