@@ -1,14 +1,9 @@
-"""Times a render through each way of asking for one.
+"""Times a render through each way of asking Python for one.
 
 python benchmarks/interfaces.py SCENE.ply --device cuda
 """
 
 import argparse
-import os
-import subprocess
-import sys
-import tempfile
-import time
 
 from render import milliseconds
 
@@ -37,26 +32,11 @@ def in_process(scene: rs.GaussianScene, name: str) -> None:
             print(f"{label:22}{milliseconds(call, device.synchronize):9.2f} ms")
 
 
-def as_command(path: str, name: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        for label in ("cold", "warm"):
-            command = ["-m", "rlx_splat", "render", path, "-o", f"{folder}/{label}.png"]
-            start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, *command, "--device", name],
-                env=os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": folder, "CUDA_CACHE_PATH": folder},
-                check=True,
-                capture_output=True,
-            )
-            print(f"{'the command, ' + label:22}{time.perf_counter() - start:9.2f} s")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("scene")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
-    as_command(options.scene, options.device)
     in_process(rs.load_scene(options.scene), options.device)
 
 

@@ -21,6 +21,7 @@ _USUAL_UP = np.array([0.0, -1.0, 0.0])  # COLMAP's, from photos held upright
 _ELEVATION = math.radians(18)
 _TURNS = np.radians(np.arange(0, 360, 30))
 _MARGIN = 1.2
+_PLANES_AT_ONCE = 4  # their distances stay in the cache
 
 
 @dataclass
@@ -203,8 +204,12 @@ def _find_up(centres: np.ndarray) -> np.ndarray:
     lengths = np.linalg.norm(normals, axis=1, keepdims=True)
     normals /= np.where(lengths > 0, lengths, np.nan)
     thickness = 0.03 * reach
-    on_plane = np.abs(normals @ points.T - (normals * a).sum(axis=1, keepdims=True)) < thickness
-    shares = on_plane.mean(axis=1)
+    offsets = (normals * a).sum(axis=1, keepdims=True)
+    on_plane = np.empty((len(normals), len(points)), bool)
+    for first in range(0, len(normals), _PLANES_AT_ONCE):
+        some = slice(first, first + _PLANES_AT_ONCE)
+        on_plane[some] = np.abs(normals[some] @ points.T - offsets[some]) < thickness
+    shares = np.count_nonzero(on_plane, axis=1) / len(points)
     for index in np.argsort(-shares)[:20]:
         if shares[index] < 0.15:
             break

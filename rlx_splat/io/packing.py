@@ -1,5 +1,7 @@
 """What the packed formats share: quantising, the limit on unpacking, and checks on what is lost."""
 
+from functools import reduce
+
 import numpy as np
 
 from rlx_splat.errors import RlxError
@@ -40,7 +42,7 @@ def to_levels(
 
 def unit_quaternions(rotations: np.ndarray) -> np.ndarray:
     wide = rotations.astype(np.float64)
-    return wide / np.linalg.norm(wide, axis=1, keepdims=True)
+    return wide / np.sqrt(np.einsum("ij,ij->i", wide, wide))[:, None]
 
 
 def to_smallest_three(rotations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +72,7 @@ def split_bits(words: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
 def join_bits(fields: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
     """The inverse of `split_bits`."""
     shifts = (32 - np.cumsum(widths)).astype(np.uint32)
-    return (fields.astype(np.uint32) << shifts).sum(axis=1, dtype=np.uint32)
+    return reduce(np.bitwise_or, map(np.left_shift, fields.astype(np.uint32).T, shifts))
 
 
 def bit_tops(widths: tuple[int, ...]) -> np.ndarray:
@@ -78,11 +80,16 @@ def bit_tops(widths: tuple[int, ...]) -> np.ndarray:
     return np.array([(1 << width) - 1 for width in widths], np.uint32)
 
 
+def _row_max(vectors: np.ndarray) -> np.ndarray:
+    """`vectors.max(axis=1)`, which NumPy does slowly for short rows."""
+    return reduce(np.maximum, vectors.T)
+
+
 def typical_size(scene: GaussianScene) -> float:
     """The median splat's longest standard deviation."""
     if not len(scene):
         return 1.0
-    return float(np.exp(np.median(scene.scales.max(axis=1)).clip(-80, 80)))
+    return float(np.exp(np.median(_row_max(scene.scales)).clip(-80, 80)))
 
 
 def world_positions(scene: GaussianScene) -> np.ndarray:
@@ -93,14 +100,14 @@ def position_losses(scene: GaussianScene, stored: np.ndarray) -> list[str]:
     """What it costs to move the splats to `stored`. If that would spoil the scene, an error."""
     if not len(scene):
         return []
-    moved = np.abs(stored - world_positions(scene)).max(axis=1)
+    moved = _row_max(np.abs(stored - world_positions(scene)))
     size = typical_size(scene)
     if not np.isfinite(moved).all() or np.median(moved) > size / 4:
         raise RlxError(
             f"this format cannot place splats of size {size:.3g} at coordinates of up to "
             f"{np.abs(world_positions(scene)).max():.7g}; save as .ply"
         )
-    displaced = moved > np.maximum(size, np.exp(scene.scales.max(axis=1).clip(-80, 80)))
+    displaced = moved > np.maximum(size, np.exp(_row_max(scene.scales).clip(-80, 80)))
     if displaced.any():
         return [f"rounding moved {_share(displaced)} by more than their size"]
     if scene.origin.any():

@@ -19,7 +19,7 @@ from rlx_splat.io.images import to_bytes
 VIDEO_SUFFIXES = (".gif", ".mp4")
 MAX_GIF_PIXELS = 1 << 29  # over all frames, as the encoder holds them in memory
 MAX_GIF_FPS = 50  # browsers slow down anything faster
-_PALETTE_SAMPLES = 1 << 17
+_PALETTE_SAMPLES = 1 << 15
 
 
 def check_video(path: PathLike, fps: float, pixels: int = 0) -> None:

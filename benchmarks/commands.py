@@ -1,0 +1,71 @@
+"""Times each command as a whole process, on a scene and on a million splats.
+
+python benchmarks/commands.py SCENE.ply --device cuda
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from files import random_scene
+
+import rlx_splat as rs
+
+LARGE = 1_000_000
+COMMANDS = [
+    "--help",
+    "devices",
+    "info SCENE",
+    "convert SCENE out.compressed.ply --overwrite",
+    "convert SCENE out.spz --overwrite",
+    "render SCENE -o out.png",
+    "render SCENE -o frames --orbit 60",
+    "render SCENE -o out.gif --orbit 60",
+    *["render SCENE -o out.mp4 --orbit 60"] * bool(find_spec("imageio_ffmpeg")),
+]
+
+
+def seconds(arguments: list[str], folder: str) -> float:
+    """For one run, in a folder that also holds its kernel caches."""
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "rlx_splat", *arguments],
+        cwd=folder,
+        env=os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": folder, "CUDA_CACHE_PATH": folder},
+        check=True,
+        capture_output=True,
+    )
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("scene", type=Path)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--repeats", type=int, default=3, help="the best of these is reported")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        scenes = options.scene.absolute(), Path(folder, "large.ply")
+        rs.save_scene(random_scene(LARGE), scenes[1])
+
+        def row(label: str, command: str, repeats: int) -> None:
+            words = command.split() + ["--device", options.device] * command.startswith("render")
+            times = []
+            for scene in scenes[: 1 + ("SCENE" in words)]:
+                arguments = [str(scene) if word == "SCENE" else word for word in words]
+                times.append(min(seconds(arguments, folder) for _ in range(repeats)))
+            print(f"| {label} | {' | '.join(f'{each:.2f}' for each in times)} |", flush=True)
+
+        print(f"| `rlx-splat` | {options.scene.name} | {LARGE:,} splats |\n|---|---:|---:|")
+        row("A first render, which compiles kernels", "render SCENE -o out.png", 1)
+        for command in COMMANDS:
+            row(f"`{command}`", command, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
