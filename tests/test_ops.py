@@ -128,6 +128,20 @@ def test_any_tiles_suit_any_size(device, tiling, monkeypatch):
         assert array_error(found, np.maximum(a @ b + 1, 0)) <= OP_TOLERANCE
 
 
+def test_rows_that_the_cpu_cuts_at_their_padding():
+    g = Graph()
+    inputs = Inputs(g)
+    x = inputs(1, 4, 41, 67)
+    g.set_outputs(
+        [
+            g.conv(x, inputs(4, 1, 3, 3), padding=[1, (2, 0)], groups=4),
+            g.conv(x, inputs(8, 4, 3, 5), stride=2, padding=[0, (1, 4)], dilation=[1, 2]),
+            g.max_pool(x, 3, 2, padding=1),
+        ]
+    )
+    assert_like_numpy("cpu", g, inputs.values)
+
+
 def test_masks_and_infinities_survive(device):
     g = Graph()
     inputs = Inputs(g)

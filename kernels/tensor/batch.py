@@ -8,7 +8,7 @@ The vectors are LLVM's own. Its vectoriser would use four lanes on a processor n
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -88,9 +88,7 @@ class BatchProgram(Program):
 
 def _emit_stage(stage: Stage, outer: Trace) -> None:
     trace = _LaneTrace(outer.arrays, outer.known, stage)
-    with ExitStack() as nest:
-        for axis in stage.axes:
-            nest.enter_context(trace.loop(axis))
+    with trace.loops(stage.axes):
         reduce_over(trace, stage, stage.over)
         trace.store(stage.stores)
 

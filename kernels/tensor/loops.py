@@ -1,14 +1,13 @@
 """The plain schedules: every iteration computes its own results, alone or with a few lanes."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from rlx_splat.kernels.block import sync
 from rlx_splat.kernels.language import Value
 from rlx_splat.kernels.tensor import terms
 from rlx_splat.kernels.tensor.scalars import hold
-from rlx_splat.kernels.tensor.stage import Axis, Stage, spread
+from rlx_splat.kernels.tensor.stage import Axis, Stage, cut_at_borders, spread
 from rlx_splat.kernels.tensor.terms import REDUCTIONS, TRUE, Term
 from rlx_splat.kernels.tensor.trace import Trace, assign, element
 from rlx_splat.symbolic import Dim, ceil_div, product
@@ -36,9 +35,7 @@ def reduce_over(
                 value = trace.value(rewrite(terms.guard(where, reduction.args[0], start)))
                 accumulate(trace, reduction, total, value)
 
-    with ExitStack() as nest:
-        for axis in loops[: -1 if ways > 1 else None]:
-            nest.enter_context(trace.loop(axis))
+    with trace.loops(loops[: -1 if ways > 1 else None]):
         if ways == 1:
             visit([{}])
         else:
@@ -72,12 +69,14 @@ class CpuLoops:
         task = Axis("task.0", product(axis.extent for axis in stage.axes[:cut]))
         stage = stage.rewritten(spread(task.position, stage.axes[:cut]))
 
+        runs = cut_at_borders(stage) if self.inner and self.vectorised else [stage]
+
         def work(trace: Trace) -> None:
-            with ExitStack() as nest:
-                for axis in stage.axes[cut:]:
-                    nest.enter_context(trace.loop(axis))
-                reduce_over(trace, stage, stage.over, ways=self.ways)
-                trace.store(stage.stores)
+            with trace.loops(stage.axes[cut:-1]):
+                for run in runs:
+                    with trace.loops(run.axes[cut:][-1:]):
+                        reduce_over(trace, run, run.over, ways=self.ways)
+                        trace.store(run.stores)
 
         trace.cores(task, self.workers, stage.description() if self.vectorised else None, work)
 

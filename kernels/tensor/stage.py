@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rlx_splat.kernels.tensor import terms
@@ -14,6 +16,7 @@ from rlx_splat.symbolic import (
     Shape,
     Symbolic,
     ceil_div,
+    never_negative,
     product,
     ravel,
     substitute,
@@ -168,6 +171,35 @@ def unroll(stage: Stage, axis: Axis, factor: int) -> Stage:
     copies = [stage.rewritten({axis.name: outer.position * factor + n}) for n in range(factor)]
     axes = tuple(outer if other == axis else other for other in stage.axes)
     return replace(stage, axes=axes, stores=sum((copy.stores for copy in copies), ()))
+
+
+def cut_at_borders(stage: Stage) -> list[Stage]:
+    """The last axis in up to three runs. The middle one needs no test of its place on that axis."""
+    *others, (name, extent) = stage.axes
+    if not isinstance(extent, int):
+        return [stage]
+
+    def doubtful(value: Dim, inwards: range) -> int:
+        """For how many positions `value` may be negative. A wrong count only costs speed."""
+        return bisect_left(
+            inwards, True, key=lambda x: never_negative(substitute(value, {name: x}))
+        )
+
+    first, end = 0, extent
+    for value in (part.args[0] for part in stage.parts if part.op == "at_least"):
+        step = stride(value, stage.axes[-1])
+        if isinstance(step, int) and step > 0:
+            first = max(first, doubtful(value, range(extent)))
+        elif isinstance(step, int) and step < 0:
+            end = min(end, extent - doubtful(value, range(extent)[::-1]))
+    if end - first < extent / 2:
+        return [stage]
+    runs = [(start, Axis(name, stop - start)) for start, stop in pairwise((0, first, end, extent))]
+    return [
+        stage.rewritten({name: start + run.position}, axes=(*others, run))
+        for start, run in runs
+        if run.extent
+    ]
 
 
 def split_reduction(stage: Stage, length: Dim) -> tuple[Stage, Stage]:

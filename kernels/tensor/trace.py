@@ -6,7 +6,7 @@ uses, because a stage is data and has no Python source for that front end to rea
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,13 @@ class Trace:
         """A serial loop."""
         with self._range(self.index(axis.extent)) as index:
             self.known[axis.name] = index
+            yield
+
+    @contextmanager
+    def loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        with ExitStack() as nest:
+            for axis in axes:
+                nest.enter_context(self.loop(axis))
             yield
 
     @contextmanager
