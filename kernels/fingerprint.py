@@ -66,12 +66,22 @@ def _globals_in_reach(module: str, seen: set[str]) -> Iterator[str]:
             yield f"{name} = {value!r}"
 
 
+def describe(function: Any, module: str, description: bytes) -> None:
+    """Vouch that `description`, with `module`'s code, decides all of a function made to order."""
+    function.origin = module, description
+
+
+def _origin(function: Any) -> tuple[str, bytes] | None:
+    if inspect.getfile(function) in _SOURCES and "<locals>" not in function.__qualname__:
+        return function.__module__, function.__qualname__.encode()
+    return getattr(function, "origin", None) if _SOURCES else None
+
+
 def fingerprint(function: Any, arguments: Sequence[object]) -> bytes | None:
     """Of a kernel under these compile-time arguments. None if only tracing can tell."""
-    if inspect.getfile(function) not in _SOURCES or "<locals>" in function.__qualname__:
+    origin = _origin(function)
+    if origin is None or not _is_plain(tuple(arguments)):
         return None
-    if not _is_plain(tuple(arguments)):
-        return None
-    facts = [sys.version, function.__module__, function.__qualname__, repr(arguments)]
-    facts += _globals_in_reach(function.__module__, set())
-    return hashlib.sha256(b"".join(_SOURCES.values()) + "\n".join(facts).encode()).digest()
+    facts = [sys.version, *_SOURCES.values(), origin, arguments]
+    facts += _globals_in_reach(origin[0], set())
+    return hashlib.sha256(repr(facts).encode()).digest()

@@ -13,13 +13,19 @@ import rlx_splat as rs
 g = rs.Graph("one")
 g.set_outputs([g.exp(g.input("x", (3,)))])
 kept = rs.Session("{}").compile(g).run({{"x": [1.0, 2.0, 3.0]}}, on_device=True)
+assert abs(kept[0].numpy()[0] - 2.71828) < 1e-4
+"""
+NO_TRACING = """
+from rlx_splat.kernels.tensor.kernel import Program
+Program.trace = None
 """
 
 
-def test_a_plain_script_fills_the_cache(device, python, tmp_path):
-    result = python("-c", SCRIPT.format(device), TI_OFFLINE_CACHE_FILE_PATH=str(tmp_path / "cache"))
-    assert (result.returncode, result.stderr) == (0, "")
-    assert list((tmp_path / "cache").glob("*.tic"))
+def test_a_plain_script_fills_the_cache_for_the_next(device, python, tmp_path):
+    settings = {"TI_OFFLINE_CACHE_FILE_PATH": str(tmp_path / "cache"), "RLX_SPLAT_ALWAYS_TRACE": ""}
+    for before in ("", NO_TRACING):
+        result = python("-c", before + SCRIPT.format(device), **settings)
+        assert (result.returncode, result.stderr) == (0, "")
 
 
 PROBE = """

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx_splat.kernels.device import Device
+from rlx_splat.kernels.fingerprint import describe
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor.source import function_of, setting
 from rlx_splat.kernels.tensor.stage import Stage
@@ -44,7 +45,11 @@ class Program:
 def kernel_for(program: Program) -> Any:
     """The kernel, for `Device.launch`."""
     kinds = [*(array_kind(x.base) for x in program.dtypes), *[ti.i32] * len(program.sizes)]
-    return ti.kernel(function_of("tensor_stages", kinds, program.emit))
+    function = function_of("tensor_stages", kinds, program.emit)
+    stages = [stage.description() for stage in program.stages]
+    description = repr((type(program).__name__, program.dtypes, program.sizes, stages))
+    describe(function, type(program).__module__, description.encode())
+    return ti.kernel(function)
 
 
 def launch_strictly(device: Device, kernel: Any, *arguments: Any) -> None:
