@@ -8,6 +8,7 @@ import argparse
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,10 @@ def milliseconds(call: Callable[[int], Any], wait: Callable[[], None]) -> float:
 
 
 def measure(renderer: Renderer) -> dict[str, float]:
-    return {
-        "forward_ms": milliseconds(renderer.forward, renderer.wait),
-        "both_ms": milliseconds(renderer.both, renderer.wait),
-        "peak_gb": renderer.peak_bytes() / 1e9,
-    }
+    row = {"forward_ms": milliseconds(renderer.forward, renderer.wait), "both_ms": np.nan}
+    with suppress(NotImplementedError):
+        row["both_ms"] = milliseconds(renderer.both, renderer.wait)
+    return row | {"peak_gb": renderer.peak_bytes() / 1e9}
 
 
 def main() -> None:
@@ -51,7 +51,7 @@ def main() -> None:
         loaded = list(pool.map(lambda name: workloads.load(name, options.seed), options.workloads))
 
     print("Ratios and the mean picture error are against the first renderer.")
-    print("renderer   workload  forward ms  ratio   +backward  ratio  peak GB     error")
+    print("renderer   workload          forward ms  ratio   +backward  ratio  peak GB     error")
     rows, first = [], {}
     for name in options.renderers:
         for workload, work in zip(options.workloads, loaded, strict=True):
@@ -68,7 +68,8 @@ def main() -> None:
             times = "".join(
                 f"{row[key]:12.3f}{row[key] / base[key]:7.2f}" for key in ("forward_ms", "both_ms")
             )
-            print(f"{name:10} {workload:8}{times}{row['peak_gb']:9.3f}{row['error']:10.1e}")
+            label = f"{name:10} {Path(workload).name:16}"
+            print(f"{label}{times}{row['peak_gb']:9.3f}{row['error']:10.1e}")
             rows.append({"renderer": name, "workload": workload, **row})
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))

@@ -140,6 +140,36 @@ class FasterGS(_InTorch):
         return self.peer.rasterize(*self.leaves, self.cameras[camera], False, False)
 
 
+class HiGS(_InTorch):
+    """Forward only, at half precision, from a scene that is packed before the timing."""
+
+    def __init__(self, work: Workload) -> None:
+        from gsplat.experimental import GaussianInferenceRenderer, GaussianInferenceScene
+
+        super().__init__(work)
+        arrays = work.positions, work.rotations, np.exp(work.log_scales), work.opacities, work.sh
+        scene = GaussianInferenceScene.from_gaussian_tensors(
+            *map(self.tensor, arrays), 3, "none", id="workload"
+        )
+        self.peer, size = (
+            GaussianInferenceRenderer(scene),
+            {"width": work.width, "height": work.height},
+        )
+        self.cameras = [
+            {"viewmat": self.tensor(viewmat), "K": self.tensor(intrinsics), **size}
+            for viewmat, intrinsics in zip(work.viewmats, work.intrinsics, strict=True)
+        ]
+
+    def render(self, camera: int) -> Any:
+        return self.peer.render(**self.cameras[camera]).frame
+
+    def both(self, camera: int) -> Any:
+        raise NotImplementedError
+
+    def picture(self, camera: int) -> np.ndarray:
+        return self.forward(camera)[0, ..., :3].float().cpu().numpy()
+
+
 def _gsplat(work: Workload) -> Renderer:
     import gsplat
 
@@ -158,6 +188,7 @@ RENDERERS: dict[str, Any] = {
     "torch": _ours_in_torch,
     "gsplat": _gsplat,
     "faster-gs": FasterGS,
+    "higs": HiGS,
     "vulkan": lambda work: Ours(work, "vulkan"),
     "metal": lambda work: Ours(work, "metal"),
     "cpu": lambda work: Ours(work, "cpu"),
