@@ -60,10 +60,9 @@ class DeviceArray:
                 raise RlxError(f"out of memory on the host: {size:,.0f} MiB is needed") from None
         return data.view(self.dtype).reshape(self.shape)
 
-    def head_later(self, count: int) -> Callable[[], np.ndarray]:
-        """Start to read the first elements; where it can, the result skips work queued since."""
-        wait = self.block.memory.read_later(self.block.handle, count * self.dtype.itemsize)
-        return lambda: wait().view(self.dtype)
+    def head(self, count: int) -> np.ndarray:
+        """A copy of the first elements."""
+        return DeviceArray(self.block, (count,), self.dtype).numpy()
 
     def host_view(self) -> np.ndarray:
         """The values themselves, in host memory, for NumPy to work on between CPU kernels."""

@@ -10,7 +10,7 @@ from functools import cache
 from rlx_splat.errors import RlxError
 
 _OUT_OF_MEMORY = 2
-_EVENT_WITHOUT_TIMING = 2
+_NOT_READY = 600
 
 
 class CudaDriver:
@@ -74,14 +74,15 @@ class CudaDriver:
             "cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), None
         )
 
-    def create_event(self) -> int:
-        return self._create("cuEventCreate", _EVENT_WITHOUT_TIMING)
+    def synchronize(self) -> None:
+        self._call_in_context("cuStreamSynchronize", None)
 
-    def record(self, event: int) -> None:
-        self._call_in_context("cuEventRecord", c_void_p(event), None)
-
-    def wait(self, event: int) -> None:
-        self._call_in_context("cuEventSynchronize", c_void_p(event))
+    def busy(self) -> bool:
+        """Whether queued work remains. Call it on a thread that has launched some."""
+        if self._library.cuStreamQuery(None) == _NOT_READY:
+            return True
+        self.synchronize()  # raises any error of that work
+        return False
 
 
 @cache

@@ -1,20 +1,22 @@
 """CUDA memory. It comes from the driver, so it outlives Taichi's runtime."""
 
 import ctypes
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from rlx_splat.kernels.cuda_driver import cuda_driver
-from rlx_splat.kernels.memory import HostMemory, Memory
+from rlx_splat.kernels.memory import Block, HostMemory, Memory
 
 # Results arrive ten times faster in pinned memory. It cannot be paged out, so callers who keep
 # many results get ordinary memory past this many bytes.
 _MOST_PINNED = 512 << 20
 _SMALL_WRITE = 64 << 10
 _DATA_POINTER = 1  # its place in the struct that stands for an array argument
+_MAILBOXES = 4096  # taken in turn: more than the driver queues, so no kernel writes to a reused one
 
 
 class _PinnedMemory(HostMemory):
@@ -41,7 +43,9 @@ class CudaMemory(Memory):
         super().__init__()
         self._driver = cuda_driver()
         self._pinned = _PinnedMemory()
-        self._event = self._driver.create_event()
+        self._mail = self._pinned.array(8 * _MAILBOXES).view(np.int64).data
+        self._mail_address = np.frombuffer(self._mail).ctypes.data
+        self._mailboxes = itertools.cycle(range(_MAILBOXES))
 
     def allocate(self, size: int) -> int:
         return self._driver.allocate(size)
@@ -56,27 +60,32 @@ class CudaMemory(Memory):
         source = data.copy() if small else data
         self._driver.copy(handle, source.ctypes.data, len(data))
         if not small:
-            self._driver.record(self._event)
-            self._driver.wait(self._event)
+            self._driver.synchronize()
 
     def read(self, handle: int, size: int) -> np.ndarray:
-        return self.read_later(handle, size)()
-
-    def read_later(self, handle: int, size: int) -> Callable[[], np.ndarray]:
         pin = self._pinned.used_bytes() + size <= _MOST_PINNED
         data = self._pinned.array(size) if pin else np.empty(size, np.uint8)
         self._driver.copy(data.ctypes.data, handle, size)
-        self._driver.record(self._event)
+        self._driver.synchronize()
+        return data
 
-        def wait() -> np.ndarray:
-            self._driver.wait(self._event)
-            return data
+    def mailbox(self) -> tuple[Block, Callable[[], int]]:
+        """The word is in the host's memory, so the wait skips any work that is queued later."""
+        mail, place = self._mail, next(self._mailboxes)
+        mail[place] = -1
 
-        return wait
+        def wait() -> int:
+            while mail[place] < 0 and self._driver.busy():
+                pass
+            return mail[place]
 
-    def bind(self, context: Any, slot: tuple[int], handle: int, length: int) -> None:
-        # Straight into the argument's pointer. Taichi would ask the driver where each array lives.
-        context.set_struct_arg_uint((slot[0], _DATA_POINTER), handle)
+        return Block(self, self._mail_address + 8 * place, 0), wait
+
+    def bind(self, context: Any, slots: Sequence[tuple[int]], arrays: Sequence[Any]) -> None:
+        # Straight into each argument's pointer. Taichi would ask the driver where the array lives.
+        set_pointer = context.set_struct_arg_uint
+        for (slot,), array in zip(slots, arrays, strict=True):
+            set_pointer((slot, _DATA_POINTER), array.block.handle)
 
 
 @cache

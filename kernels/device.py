@@ -6,6 +6,7 @@ import io
 import math
 import os
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from rlx_splat.kernels import lanes
 from rlx_splat.kernels.arrays import DeviceArray, as_bytes, on_host
 from rlx_splat.kernels.cuda_memory import cuda_memory
 from rlx_splat.kernels.language import ti
-from rlx_splat.kernels.launcher import Launcher
+from rlx_splat.kernels.launcher import Launcher, Slot
 from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Memory
 from rlx_splat.kernels.shader_memory import ShaderMemory
 
 MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+_LONG = np.dtype(np.int64)
 _LONGEST_LOCK_SECONDS = 600
 
 
@@ -110,13 +112,19 @@ class Device:
             return self.upload(array)
         return on_host(array)
 
-    def _bind(self, context: Any, slot: tuple[int], array: DeviceArray) -> None:
-        if array.size > MOST_ELEMENTS:
-            raise RlxError(f"an array may have {MOST_ELEMENTS:,} elements, not {array.size:,}")
-        block = array.block
-        if block.memory is not self.memory:
-            block.move_to(self.memory, array.nbytes)
-        self.memory.bind(context, slot, block.handle, array.size)
+    def mailbox(self) -> tuple[DeviceArray, Callable[[], int]]:
+        """`Longs` in which the next kernel leaves one count, and a call that waits for it."""
+        block, wait = self.memory.mailbox()
+        return DeviceArray(block, (1,), _LONG), wait
+
+    def _bind(self, context: Any, slots: Sequence[Slot], arrays: Sequence[DeviceArray]) -> None:
+        memory = self.memory
+        for array in arrays:
+            if array.size > MOST_ELEMENTS:
+                raise RlxError(f"an array may have {MOST_ELEMENTS:,} elements, not {array.size:,}")
+            if array.block.memory is not memory:
+                array.block.move_to(memory, array.nbytes)
+        memory.bind(context, slots, arrays)
 
     def launch(self, kernel: Any, *args: Any) -> None:
         """Queue a kernel. It sees each DeviceArray flat, with the element type that it declares.

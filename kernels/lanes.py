@@ -32,6 +32,9 @@ class Target:
     # It also takes every fence for a barrier of the whole block, and Taichi puts one before each
     # integer atomic: so those may stand only in loops that the whole block turns alike.
     software: bool = False
+    # Whether 64-bit words are declared as floats. On CUDA, Taichi takes a 64-bit integer to be
+    # aligned to four bytes, so each access to one becomes two.
+    float_longs: bool = False
 
 
 target = Target()
@@ -58,6 +61,7 @@ def describe_target(device: "Device") -> int:
     target.blocks = 256 if device.software else 3072
     target.warps = 1024 if device.software else 8192
     target.software = device.software
+    target.float_longs = device.name == "cuda"
     return width
 
 

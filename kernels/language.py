@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 else:
     Floats = ti.types.ndarray(ti.f32, ndim=1)
     Ints = ti.types.ndarray(ti.i32, ndim=1)
-    Longs = ti.types.ndarray(ti.i64, ndim=1)
+    Longs = ti.types.ndarray(ndim=1)  # 64-bit words, for `read_long` and `write_long`
     FourInts = ti.types.vector(4, ti.i32)
-    Words = ti.types.ndarray(ndim=1)  # of the type that the array has
+    Words = ti.types.ndarray(ndim=1)  # of the type that the array has; if int64, as `Longs`
     Static = ti.template()  # known at compile time
     Ref = ti.template()  # a buffer, vector or struct, passed by reference
     # A function that holds a top-level loop takes its scalars as Ref too: a copy costs a launch.

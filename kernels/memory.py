@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -83,12 +83,13 @@ class Memory(ABC):
         """A new uint8 array of a block's first bytes."""
 
     @abstractmethod
-    def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:
-        """Pass a block to a kernel, as an array of `length` elements."""
+    def bind(self, context: Any, slots: Sequence[tuple[int]], arrays: Sequence[Any]) -> None:
+        """Pass DeviceArrays that live here to a kernel."""
 
-    def read_later(self, handle: Any, size: int) -> Callable[[], np.ndarray]:
-        """`read`, in two steps. The bytes must not change in between."""
-        return lambda: self.read(handle, size)
+    def mailbox(self) -> tuple[Block, Callable[[], int]]:
+        """A word in which a kernel leaves a 64-bit count, and a call that waits for it."""
+        block = self.take(8)
+        return block, lambda: int(self.read(block.handle, 8).view(np.int64)[0])
 
     def adopt(self, block: Block) -> Block:
         """Note that `block` lives here."""
@@ -178,8 +179,10 @@ class HostMemory(Memory):
     def read(self, handle: Any, size: int) -> np.ndarray:
         return handle[0][:size].copy()
 
-    def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:
-        context.set_arg_external_array_with_shape(slot, handle[1], 1, (length,), 0)
+    def bind(self, context: Any, slots: Sequence[tuple[int]], arrays: Sequence[Any]) -> None:
+        set_array = context.set_arg_external_array_with_shape
+        for slot, array in zip(slots, arrays, strict=True):
+            set_array(slot, array.block.handle[1], 1, (array.size,), 0)
 
 
 HOST_MEMORY = HostMemory()

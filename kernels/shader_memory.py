@@ -1,5 +1,6 @@
 """Vulkan and Metal memory. It belongs to Taichi's runtime, and ends with it."""
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels.language import FourInts, Ints, Nothing, ti
-from rlx_splat.kernels.launcher import Launcher
+from rlx_splat.kernels.launcher import Launcher, Slot
 from rlx_splat.kernels.memory import HOST_MEMORY, Block, Memory
 
 _COPY_THREADS = 1 << 16
@@ -64,12 +65,13 @@ class ShaderMemory(Memory):
             raise RlxError(f"this array was lost when other code restarted Taichi on {self.name}")
         return self._launcher.launch(kernel, args, self._bind_words)
 
-    def _bind_words(self, context: Any, slot: tuple[int], words: Any) -> None:
-        if isinstance(words, np.ndarray):
-            address = words.ctypes.data
-            context.set_arg_external_array_with_shape(slot, address, words.nbytes, words.shape, 0)
-        else:
-            context.set_arg_ndarray(slot, words.arr)
+    def _bind_words(self, context: Any, slots: Sequence[Slot], arrays: Sequence[Any]) -> None:
+        for slot, words in zip(slots, arrays, strict=True):
+            if isinstance(words, np.ndarray):
+                place = words.ctypes.data, words.nbytes, words.shape
+                context.set_arg_external_array_with_shape(slot, *place, 0)
+            else:
+                context.set_arg_ndarray(slot, words.arr)
 
     def write(self, handle: Any, data: np.ndarray) -> None:
         words = (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.int32)
@@ -85,5 +87,6 @@ class ShaderMemory(Memory):
             words[:] = [context.get_struct_ret_int((0, k)) for k in range(len(words))]
         return words.view(np.uint8)[:size]
 
-    def bind(self, context: Any, slot: tuple[int], handle: Any, length: int) -> None:
-        context.set_arg_ndarray(slot, handle.arr)
+    def bind(self, context: Any, slots: Sequence[Slot], arrays: Sequence[Any]) -> None:
+        for slot, array in zip(slots, arrays, strict=True):
+            context.set_arg_ndarray(slot, array.block.handle.arr)

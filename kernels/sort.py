@@ -7,7 +7,7 @@ linear for any spread of keys, and no block waits for another.
 
 from rlx_splat.kernels import block
 from rlx_splat.kernels.language import Ref, Value, ti
-from rlx_splat.kernels.vectors import quotient
+from rlx_splat.kernels.vectors import quotient, read_long
 
 BLOCK = 256
 _EACH = 8
@@ -91,7 +91,7 @@ def _choose_range(
     """The range of keys, [low, high), that this part sorts."""
     samples = ti.min(parts * _SAMPLES_PER_PART, BLOCK)
     if lane < samples:
-        keys[lane] = source[start + lane * (count // samples)]
+        keys[lane] = read_long(source, start + lane * (count // samples))
     if lane < 2:
         keys[BLOCK + lane] = ti.select(lane == 0, ti.i64(0), ti.i64(_LARGEST))
     block.sync()
@@ -116,7 +116,7 @@ def _gather(
         found = ti.Vector([ti.i64(_LARGEST)] * _EACH)
         for k in ti.static(range(_EACH)):
             if first + k * BLOCK + lane < count:
-                found[k] = source[start + first + k * BLOCK + lane]
+                found[k] = read_long(source, start + first + k * BLOCK + lane)
         for k in ti.static(range(_EACH)):
             if found[k] < low:
                 below += 1

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlx_splat.kernels import lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 
 _MAGNITUDE = 0x7FFFFFFF
@@ -37,13 +38,46 @@ def read_aligned(memory: Ref, row: int, size: Static) -> Value:
 
 
 @ti.func
-def read_pairs(memory: Ref, start: int, size: Static) -> Value:
-    """`size` floats from 64-bit words. Scattered loads cost the same at either width."""
-    words = read_vector(memory, start, (size + 1) // 2)
+def write_aligned(memory: Ref, row: int, values: Ref) -> None:
+    write_vector(memory, row * values.n, values)
+
+
+@compile_time
+def long_type() -> Value:
+    """The type of the elements of `Longs`."""
+    return ti.f64 if lanes.target.float_longs else ti.i64
+
+
+@ti.func
+def read_long(memory: Ref, index: int) -> ti.i64:
+    return ti.bit_cast(memory[index], ti.i64)
+
+
+@ti.func
+def write_long(memory: Ref, index: int, value: ti.i64) -> None:
+    memory[index] = ti.bit_cast(value, long_type())
+
+
+@ti.func
+def read_longs(memory: Ref, start: int, size: Static) -> Value:
+    return ti.bit_cast(read_vector(memory, start, size), ti.i64)
+
+
+@ti.func
+def as_floats(words: Ref) -> Value:
     halves = ti.Vector(
-        [ti.cast(words[k // 2] >> k % 2 * 32, ti.i32) for k in ti.static(range(size))]
+        [ti.cast(words[k // 2] >> k % 2 * 32, ti.i32) for k in ti.static(range(2 * words.n))]
     )
     return ti.bit_cast(halves, ti.f32)
+
+
+@ti.func
+def read_pairs(memory: Ref, start: int, size: Static) -> Value:
+    """`size` floats from 64-bit words. Scattered loads cost the same at either width."""
+    words = read_longs(memory, start, (size + 1) // 2)
+    if ti.static(lanes.target.float_longs):
+        words |= ti.cast(start >> 31, ti.i64)  # zero; it keeps LLVM from loading the halves apart
+    return as_floats(words)[:size]
 
 
 @ti.func
@@ -53,9 +87,22 @@ def as_pair(first: float, second: float) -> ti.i64:
 
 
 @ti.func
+def write_pairs(memory: Ref, start: int, values: Ref) -> None:
+    for k in ti.static(range(values.n // 2)):
+        write_long(memory, start + k, as_pair(values[2 * k], values[2 * k + 1]))
+
+
+@ti.func
 def write_vector(memory: Ref, start: int, values: Ref) -> None:
     for k in ti.static(range(values.n)):
         memory[start + k] = values[k]
+
+
+@ti.func
+def root(value: Ref) -> Value:
+    """The square root, in a third of the instructions and a little less exact; about 0 below 0."""
+    positive = ti.max(value, 1e-30)
+    return positive * ti.rsqrt(positive)
 
 
 @ti.func

@@ -124,14 +124,14 @@ class MetalCheck:
 
         compile_kernel = Launcher._compile
 
-        def compile_and_check(launcher, kernel, args, signature):
-            compiled = compile_kernel(launcher, kernel, args, signature)
-            variant = kernel, *(args[position] for position in signature.static)
+        def compile_and_check(launcher, kernel, args):
+            compiled = compile_kernel(launcher, kernel, args)
+            variant = kernel, *launcher._signatures[kernel].pick_static(args)
             on_vulkan = ti.lang.impl.current_cfg().arch == ti.vulkan
             if on_vulkan and variant not in self.seen:
                 self.seen.add(variant)
                 self.unreported.append(_name(kernel))
-                faults = kernel_faults(kernel, lambda *to: compile_kernel(*to, args, signature))
+                faults = kernel_faults(kernel, lambda *to: compile_kernel(*to, args))
                 if faults:
                     pytest.fail(f"on Metal, {_name(kernel)}: {'; '.join(faults)}", pytrace=False)
             return compiled

@@ -7,7 +7,7 @@ import pytest
 from rlx_splat.kernels import block
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.kernels.language import Floats, Longs, Static, ti
-from rlx_splat.kernels.launcher import Launcher, _read_signature
+from rlx_splat.kernels.launcher import Launcher
 from tests import metal
 
 COMPILE = Launcher._compile  # as it is before the plugin wraps it
@@ -49,9 +49,8 @@ def count_in_64_bits(counts: Longs):
     ids=["at the limits", "shared memory", "block size", "float64", "64-bit atomics"],
 )
 def test_faults(device, kernel, static, fault):
-    arguments, signature = (None, *static), _read_signature(kernel)
     with use_device(device):
-        found = metal.kernel_faults(kernel, lambda *to: COMPILE(*to, arguments, signature))
+        found = metal.kernel_faults(kernel, lambda *to: COMPILE(*to, arguments))
     assert bool(found) == bool(fault), found
     assert fault in "".join(found)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from rlx_splat.kernels.splat.describe import COLUMNS, WIDTH, describe
 
 import rlx_splat as rs
 from rlx_splat.kernels.devices import use_device
-from rlx_splat.kernels.splat.describe import COLUMNS, WIDTH, describe
 from rlx_splat.kernels.splat.rasterizer import rasterize, rasterize_backward
 from rlx_splat.meta import PINHOLE
 from rlx_splat.reference import backward_reference

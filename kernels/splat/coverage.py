@@ -9,7 +9,7 @@ from rlx_splat.kernels.splat.layout import (
     TILE_WIDTH,
     TILES_PER_STRIP,
 )
-from rlx_splat.kernels.vectors import quotient
+from rlx_splat.kernels.vectors import quotient, root
 
 _SAFETY = 1.0002  # so that rounding never culls a pixel that blending would keep
 _UNBOUNDED = 1e15
@@ -27,10 +27,10 @@ def visible_q(splat: Ref, settings: Ref) -> float:
 def reach(splat: Ref, settings: Ref, ray: Static) -> float:
     """The radius, in whitened space, outside which the splat is skipped."""
     q = visible_q(splat, settings)
-    radius = ti.sqrt(q)
+    radius = root(q)
     if ti.static(ray):
         # The outline is a conic, with no bound if the splat crosses the camera's plane.
-        room = ti.sqrt(ti.max(1 - q * splat.tilt.z, 0.0)) - radius * splat.tilt.xy.norm()
+        room = root(1 - q * splat.tilt.z) - radius * root(splat.tilt.xy.norm_sqr())
         radius = ti.select(room > 1e-2, radius / ti.max(room, 1e-2), _UNBOUNDED)
     return radius
 
@@ -47,7 +47,7 @@ def _pixels_between(low: float, high: float, count: int) -> Value:
 def half_size(splat: Ref, settings: Ref, ray: Static) -> Value:
     """Half the width and height of the splat's bounding box."""
     a, b, c = splat.whiten
-    return reach(splat, settings, ray) * ti.Vector([1 / a, ti.sqrt(1 + (b / a) ** 2) / c])
+    return reach(splat, settings, ray) * ti.Vector([1 / a, root(1 + (b / a) ** 2) / c])
 
 
 @ti.func
@@ -92,7 +92,7 @@ def _span(whiten: Ref, radius: float, offset: Ref, width: Static, height: Static
     slope = b / a
     peak = radius * slope * ti.rsqrt(1 + slope * slope)
     u = ti.min(ti.max(ti.Vector([peak, -peak]), left), right)
-    arc = ti.sqrt(ti.max(radius * radius - u * u, 0.0))
+    arc = root(radius * radius - u * u)
     y = (ti.Vector([-arc.x, arc.y]) - slope * u) * (1 / c) - offset.y
     first, last = _pixels_between(y.x, y.y, height)
     return first, ti.select(left <= right, last, -1)

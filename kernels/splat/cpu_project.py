@@ -11,10 +11,9 @@ from rlx_splat.kernels.splat.layout import (
     START,
     STEP,
     bin_field,
-    record_size,
     write_record,
 )
-from rlx_splat.kernels.vectors import as_pair, write_vector
+from rlx_splat.kernels.vectors import write_long, write_pairs, write_vector
 
 _RUN = 512
 
@@ -31,9 +30,10 @@ def project(
     meta: Floats,
     packed: Floats,
     shading: Static,
-    records: Floats,
-    boxes: Ints,
+    records: Longs,
+    boxes: Longs,
     bins: Ints,
+    report: Longs,
 ) -> Nothing:
     for _ in range(1):
         for item in range(bin_field(view.read_settings(packed).bin_count, 0)):
@@ -45,14 +45,10 @@ def project(
             splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
             record, box, key = projection.project(splat, camera, settings, shading)
             if box != 0:
-                base = projection.read_base(colors, index, shading)
-                coefficients = projection.read_harmonics(sh_coeffs, index, shading)
-                colour = projection.shade(splat.position, camera, base, coefficients)
-                projection.set_colour(record, box, colour, shading)
-            boxes[index] = box
+                projection.add_colour(record, box, splat, colors, sh_coeffs, index, camera, shading)
+            write_long(boxes, index, listing.box_and_key(box, key))
             if box != 0:
-                boxes[count + index] = key
-                write_record(records, index * record_size(shading.ray), record, shading.ray)
+                write_record(records, index, record, shading.ray)
                 listing.count_box(bins, box, settings)
     for _ in range(1):
         settings = view.read_settings(packed)
@@ -65,13 +61,13 @@ def project(
             start = ti.cast(total, ti.i32)
             total += bins[bin_field(index, END)] + large
             bins[bin_field(index, START)], bins[bin_field(index, END)] = start, start
-        listing.write_total(bins, total)
+        listing.write_total(bins, report, total)
 
 
 @ti.kernel
 def emit(
     records: Longs,
-    boxes: Ints,
+    boxes: Longs,
     count: int,
     packed: Floats,
     ray: Static,
@@ -82,10 +78,10 @@ def emit(
     for run in range((count + _RUN - 1) // _RUN):
         settings = view.read_settings(packed)
         for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
-            area = coverage.unpack_box(boxes[index], settings)
+            box, key = listing.read_box(boxes, index)
+            area = coverage.unpack_box(box, settings)
             for row in range(area.rows):
                 for column in range(area.columns):
-                    key = boxes[count + index]
                     listing.emit(
                         bins, entries, records, index, key, area, column, row, settings, ray
                     )
@@ -106,8 +102,7 @@ def _store_harmonics(d_sh: Ref, index: int, gradient: Ref, shading: Static) -> N
         [gradient.basis[k // 3] * gradient.colour[k % 3] for k in ti.static(range(size))]
     )
     if ti.static(shading.paired):
-        pairs = ti.Vector([as_pair(row[k], row[k + 1]) for k in ti.static(range(0, size, 2))])
-        write_vector(d_sh, index * pairs.n, pairs)
+        write_pairs(d_sh, index * (size // 2), row)
     else:
         write_vector(d_sh, index * size, row)
 

@@ -15,21 +15,34 @@ from rlx_splat.kernels.splat.layout import (
     moment_count,
     moments_place,
 )
-from rlx_splat.kernels.vectors import nonzero, write_vector
+from rlx_splat.kernels.vectors import (
+    as_pair,
+    nonzero,
+    quotient,
+    read_aligned,
+    write_aligned,
+    write_long,
+)
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _CLEARING_BLOCK = 256
 _NARROW_TILE = 4  # wastes fewer pixels; in the backward, the extra atomics would cost as much
+# Splats whose footprints are worked out side by side, which shortens the time of a long list.
+_FORWARD_STEP, _BACKWARD_STEP = 3, 2
 
 
 @ti.func
 def _store_rows(rgba: Ref, staged: Ref, corner: Ref, lane: int, settings: Ref) -> None:
     """Copy pixels from shared memory, with neighbouring lanes on neighbouring values."""
-    for row, part in ti.static(ti.ndrange(TILE_HEIGHT, 4)):
-        x, y = corner.x * 4 + part * BLOCK + lane, corner.y + row
-        value = staged[(row * 4 + part) * BLOCK + lane]
-        if (x < settings.size.x * 4) & (y < settings.size.y):
-            rgba[y * settings.size.x * 4 + x] = value
+    for row in ti.static(range(TILE_HEIGHT)):
+        first = (corner.y + row) * settings.size.x + corner.x
+        for part in ti.static(range(2)):
+            item = part * BLOCK + lane
+            pair = read_aligned(staged, row * 2 * BLOCK + item, 2)
+            if (corner.x + quotient(item, 2) < settings.size.x) & (
+                corner.y + row < settings.size.y
+            ):
+                write_long(rgba, 2 * first + item, as_pair(pair.x, pair.y))
 
 
 @ti.kernel
@@ -40,35 +53,40 @@ def blend(
     meta: Floats,
     packed: Floats,
     variant: Static,
-    rgba: Floats,
+    rgba: Longs,
     depth: Floats,
     capacity: int,
 ) -> Nothing:
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
-        stage = ti.static(gpu_feed.make_stage(variant.ray, _NARROW_TILE))
-        settings = view.read_settings(packed)
-        job, jobs = thread // BLOCK, gpu_feed.job_count(bins, capacity, settings)
+        stage = ti.static(gpu_feed.make_stage(variant.ray, _NARROW_TILE, _FORWARD_STEP))
+        settings, lane = view.read_settings(packed), thread & BLOCK - 1
+        gpu_feed.stage_blank(lane, variant.ray, stage)
+        job, jobs = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
         while job < jobs:
-            feed = gpu_feed.start_feed(bins, lists, job, thread % BLOCK, settings)
+            feed = gpu_feed.start_feed(
+                bins, lists, records, job, lane, settings, variant.ray, stage
+            )
             pixel = feed.corner + ti.Vector([feed.lane, 0])
             top = pixel + 0.5
             column = blending.start_column(pixel, settings, variant)
             while gpu_feed.wants_batch(feed, blending.any_open(column, settings, variant), stage):
                 cursor = gpu_feed.next_batch(feed, lists, records, 0, settings, variant, stage)
                 while blending.any_open(column, settings, variant) & (cursor.turn < cursor.end):
-                    splat, decay, _ = gpu_feed.take(cursor, variant.ray, stage)
-                    blending.blend(column, splat, decay, top, settings, variant)
+                    slots = gpu_feed.take(cursor, stage)
+                    for k in ti.static(range(stage.step)):
+                        splat, decay = gpu_feed.staged(slots[k], variant.ray, stage)
+                        blending.blend(column, splat, decay, top, settings, variant)
             background = view.read_background(meta)
             block.sync()
             for row in ti.static(range(TILE_HEIGHT)):
                 colour, z = blending.finish_pixel(column, row, background, variant)
-                write_vector(stage.records, 4 * (row * BLOCK + feed.lane), colour)
+                write_aligned(stage.records, row * BLOCK + lane, colour)
                 inside = (pixel.x < settings.size.x) & (pixel.y + row < settings.size.y)
                 if inside if ti.static(variant.depth) else False:
                     depth[(pixel.y + row) * settings.size.x + pixel.x] = z
             block.sync()
-            _store_rows(rgba, stage.records, feed.corner, feed.lane, settings)
+            _store_rows(rgba, stage.records, feed.corner, feed.lane & BLOCK - 1, settings)
             job += lanes.target.warps
         check_loops(bins)
 
@@ -144,15 +162,17 @@ def blend_backward(
     _clear(moments, count, spacing, variant, d_meta)
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
-        stage = ti.static(gpu_feed.make_stage(variant.ray, TILE_WIDTH))
+        stage = ti.static(gpu_feed.make_stage(variant.ray, TILE_WIDTH, _BACKWARD_STEP))
         exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
-        settings = view.read_settings(packed)
-        lane = thread % BLOCK
+        settings, lane = view.read_settings(packed), thread & BLOCK - 1
         held = ti.Struct(value=0.0, place=0, turn=0)
         d_background = ti.Vector([0.0, 0.0, 0.0])
-        job, jobs = thread // BLOCK, gpu_feed.job_count(bins, capacity, settings)
+        gpu_feed.stage_blank(lane, variant.ray, stage)
+        job, jobs = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
         while job < jobs:
-            feed = gpu_feed.start_feed(bins, lists, job, lane, settings)
+            feed = gpu_feed.start_feed(
+                bins, lists, records, job, lane, settings, variant.ray, stage
+            )
             pixel = feed.corner + ti.Vector([feed.lane, 0])
             top = pixel + 0.5
             column = blending.start_backward(
@@ -166,15 +186,16 @@ def blend_backward(
                 while lanes.any_lane(
                     blending.any_open(column, settings, variant) & (cursor.turn < cursor.end)
                 ):
-                    cutoff = ti.select(cursor.turn < cursor.end, settings.cutoff, 2.0)
-                    splat, decay, place = gpu_feed.take(cursor, variant.ray, stage)
-                    share = blending.blend_backward(
-                        column, splat, decay, top, cutoff, settings, variant
-                    )
-                    _add_moments(moments, place, share, held, lane, exchange)
+                    slots = gpu_feed.take(cursor, stage)
+                    for k in ti.static(range(stage.step)):
+                        splat, decay = gpu_feed.staged(slots[k], variant.ray, stage)
+                        share = blending.blend_backward(
+                            column, splat, decay, top, settings.cutoff, settings, variant
+                        )
+                        _add_moments(moments, stage.places[slots[k]], share, held, lane, exchange)
             job += lanes.target.warps
         _flush(moments, held)
-        if thread // BLOCK < jobs:
+        if quotient(thread, BLOCK) < jobs:
             total = block.add_up(d_background, lane, BLOCK, stage.records)
             if lane < 3:
                 ti.atomic_add(d_meta[BACKGROUND.start + lane], total)

@@ -33,7 +33,7 @@ def check_loops(bins: Ref) -> None:
 def _read_box(boxes: Ref, index: int, count: int) -> Value:
     found = ti.Vector([0, 0])
     if index < count:
-        found = ti.Vector([boxes[index], boxes[count + index]])
+        found = listing.read_box(boxes, index)
     return found
 
 
@@ -126,7 +126,7 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
 @ti.kernel
 def order(
     records: Longs,
-    boxes: Ints,
+    boxes: Longs,
     count: int,
     packed: Floats,
     ray: Static,

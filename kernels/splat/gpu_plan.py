@@ -87,7 +87,7 @@ def _count_entries(
 
 
 @ti.func
-def plan_lists(bins: Ref, packed: Ref) -> None:
+def plan_lists(bins: Ref, packed: Ref, report: Ref) -> None:
     """From each bin's count: where its list starts, its sorting jobs, and its turn in blending."""
     ti.loop_config(block_dim=BLOCK)
     for lane in range(BLOCK):
@@ -132,5 +132,5 @@ def plan_lists(bins: Ref, packed: Ref) -> None:
             top += band
         block.sync()
         if lane == 0:
-            listing.write_total(bins, total)
+            listing.write_total(bins, report, total)
             bins[EXTRA_PARTS] = tally[2]

@@ -4,56 +4,24 @@ from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import (
     Floats,
     Ints,
+    Longs,
     Nothing,
     Ref,
     Static,
-    Value,
     Words,
-    compile_time,
     ti,
 )
 from rlx_splat.kernels.splat import listing, projection, projection_backward, view
 from rlx_splat.kernels.splat.gpu_order import check_loops
 from rlx_splat.kernels.splat.gpu_plan import clear_bins, plan_lists
 from rlx_splat.kernels.splat.layout import record_size, write_record
-from rlx_splat.kernels.vectors import as_pair, bounded, read_pairs, write_vector
+from rlx_splat.kernels.vectors import as_pair, long_type, write_long, write_vector
 
+_FORWARD_BLOCK = 128
 BLOCK = 96  # whole rows of SH, and whole groups of moments
 _STORES = 6  # that a thread has in flight
 _WIDTHS = (3, 3, 4, 1, 3, 4)  # of the first five scene arrays, and the screen gradients
 _OFFSETS = tuple(BLOCK * sum(_WIDTHS[:k]) for k in range(7))  # where the backward stages them
-
-
-@compile_time
-def _pairs_used(shading: projection.Shading) -> int:
-    return (3 * shading.used + 1) // 2 if shading.paired else 0
-
-
-@ti.func
-def _load_harmonics(
-    sh_coeffs: Ref, first: int, lane: int, drawn: Ref, pairs: Ref, shading: Static
-) -> Value:
-    """A drawn splat's coefficients. Long rows come through shared memory, read across the lanes."""
-    width = ti.static(_pairs_used(shading))
-    coefficients = ti.Vector([0.0] * ti.static(max(3 * shading.used, 1)))
-    if ti.static(width):
-        together, stride = ti.static(BLOCK // width, 3 * shading.stored // 2)
-        steps = ti.static(range(0, BLOCK, together))
-        top, column = lane // width, lane % width
-        start = bounded((first + top) * stride + column, BLOCK * stride)
-        found = ti.Vector([ti.i64(0)] * ti.static(len(steps)))
-        for k, step in ti.static(enumerate(steps)):
-            inside = (top + step < BLOCK) if ti.static(BLOCK % width) else True
-            if inside & (drawn[ti.select(inside, top + step, 0)] != 0):
-                found[k] = sh_coeffs[start + step * stride]
-        for k, step in ti.static(enumerate(steps)):
-            if (top + step < BLOCK) if ti.static(BLOCK % width) else True:
-                pairs[(top + step) * (width | 1) + column] = found[k]
-        block.sync()
-        coefficients = read_pairs(pairs, lane * (width | 1), coefficients.n)
-    elif drawn[lane] != 0:
-        coefficients = projection.read_harmonics(sh_coeffs, first + lane, shading)
-    return coefficients
 
 
 @ti.kernel
@@ -68,49 +36,41 @@ def project(
     meta: Floats,
     packed: Floats,
     shading: Static,
-    records: Floats,
-    boxes: Ints,
+    records: Longs,
+    boxes: Longs,
     bins: Ints,
+    report: Longs,
 ) -> Nothing:
-    """Fill `records`, `boxes` (then the sort keys, in its second half) and the plan in `bins`."""
+    """Fill `records`, `boxes` and the plan in `bins`."""
     clear_bins(bins, packed)
-    size = ti.static(record_size(shading.ray))
-    ti.loop_config(block_dim=BLOCK)
-    for thread in range(lanes.target.warps * BLOCK):
-        staged = block.shared(BLOCK * size, ti.f32)
+    size = ti.static(record_size(shading.ray) // 2)
+    ti.loop_config(block_dim=_FORWARD_BLOCK)
+    for thread in range(lanes.target.warps * _FORWARD_BLOCK):
+        staged = block.shared(_FORWARD_BLOCK * size, long_type())
         any_drawn = block.shared(1, ti.i32)
-        drawn = block.shared(BLOCK, ti.i32)
-        pairs = block.shared(BLOCK * (_pairs_used(shading) | 1), ti.i64)
-        first = thread - thread % BLOCK
+        first = thread & -_FORWARD_BLOCK
         while first < count:
-            lane = block.afresh(thread % BLOCK, first)
+            lane = block.afresh(thread, first) & _FORWARD_BLOCK - 1
             camera, settings = view.read_camera(meta), view.read_settings(packed)
-            rows = ti.min(count - first, BLOCK)
+            rows = ti.min(count - first, _FORWARD_BLOCK)
             index = first + ti.min(lane, rows - 1)
             splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
             record, box, key = projection.project(splat, camera, settings, shading)
-            box = ti.select(lane < rows, box, 0)
-            drawn[lane] = box
-            if box != 0:
+            if (box != 0) & (lane < rows):
+                projection.add_colour(record, box, splat, colors, sh_coeffs, index, camera, shading)
+                write_record(staged, lane, record, shading.ray)
                 any_drawn[block.opaque_zero(lane)] = first
-            block.sync()
-            if any_drawn[block.opaque_zero(lane)] == first:
-                base = projection.read_base(colors, index, shading)
-                coefficients = _load_harmonics(sh_coeffs, first, lane, drawn, pairs, shading)
-                colour = projection.shade(splat.position, camera, base, coefficients)
-                projection.set_colour(record, box, colour, shading)
-                write_record(staged, lane * size, record, shading.ray)
-                block.sync()
-                block.store_rows(records, first, rows, size, staged, 0, lane, BLOCK)
                 if box != 0:
-                    boxes[count + index] = key
                     listing.count_box(bins, box, settings)
             if lane < rows:
-                boxes[index] = box
+                write_long(boxes, index, listing.box_and_key(box, key))
             block.sync()
-            first += lanes.target.warps * BLOCK
+            if any_drawn[block.opaque_zero(lane)] == first:
+                block.store_rows(records, first, rows, size, staged, 0, lane, _FORWARD_BLOCK)
+            block.sync()
+            first += lanes.target.warps * _FORWARD_BLOCK
         check_loops(bins)
-    plan_lists(bins, packed)
+    plan_lists(bins, packed, report)
 
 
 @ti.func
@@ -133,10 +93,11 @@ def _store_harmonics(
             row = ti.min(top + offset, rows - 1)  # the last row may be stored again
             place = (first + row) * width + column
             if ti.static(shading.paired):
-                d_sh[place] = as_pair(
+                pair = as_pair(
                     _harmonic(staged, row, 2 * column, shading.stored),
                     _harmonic(staged, row, 2 * column + 1, shading.stored),
                 )
+                write_long(d_sh, place, pair)
             else:
                 d_sh[place] = _harmonic(staged, row, column, shading.stored)
         top += _STORES * together

@@ -8,7 +8,7 @@ tile. Large bins keep the sort short, and small tiles waste few pixels.
 from typing import NamedTuple
 
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
-from rlx_splat.kernels.vectors import read_pairs, write_vector
+from rlx_splat.kernels.vectors import join, read_longs, read_pairs, write_pairs
 
 TILE_WIDTH = 8
 TILE_HEIGHT = 4
@@ -57,7 +57,6 @@ def lists_fit(bins: Ref, capacity: int) -> Value:
 _ROW_BITS = TILES_PER_STRIP.bit_length() - 1
 ENTRY_STEP = 1 << 2 * _ROW_BITS
 MOST_SPLATS = 2**32 // ENTRY_STEP
-NO_ROWS = 1 << _ROW_BITS
 
 
 @ti.func
@@ -82,13 +81,13 @@ def record_size(ray: bool) -> int:
 
 
 @ti.func
-def load_record(records: Ref, index: int, ray: Static) -> Value:
-    return read_pairs(records, index * (record_size(ray) // 2), record_size(ray))
+def load_words(records: Ref, index: int, ray: Static) -> Value:
+    return read_longs(records, index * (record_size(ray) // 2), record_size(ray) // 2)
 
 
 @ti.func
 def read_record(records: Ref, index: int, ray: Static) -> Value:
-    return as_record(load_record(records, index, ray), ray)
+    return as_record(read_pairs(records, index * (record_size(ray) // 2), record_size(ray)), ray)
 
 
 @ti.func
@@ -111,14 +110,16 @@ def as_record(values: Ref, ray: Static) -> Value:
     )
 
 
+@compile_time
+def as_values(splat: Value, ray: bool) -> Value:
+    tilt = (splat.tilt, 0.0) if ray else ()
+    return join(splat.centre, splat.whiten, splat.log_opacity, splat.features, *tilt)
+
+
 @ti.func
-def write_record(records: Ref, start: int, splat: Ref, ray: Static) -> None:
-    write_vector(records, start, splat.centre)
-    write_vector(records, start + 2, splat.whiten)
-    records[start + 5] = splat.log_opacity
-    write_vector(records, start + 6, splat.features)
-    if ti.static(ray):
-        write_vector(records, start + 10, splat.tilt)
+def write_record(records: Ref, index: int, splat: Ref, ray: Static) -> None:
+    values = as_values(splat, ray)
+    write_pairs(records, index * (values.n // 2), values)
 
 
 @compile_time

@@ -1,6 +1,6 @@
 """Puts splats on the lists of their bins."""
 
-from rlx_splat.kernels.language import Ref, Static, ti
+from rlx_splat.kernels.language import Ref, Static, Value, ti
 from rlx_splat.kernels.splat import coverage
 from rlx_splat.kernels.splat.layout import (
     BIN_HEIGHT,
@@ -14,7 +14,19 @@ from rlx_splat.kernels.splat.layout import (
     list_entry,
     read_record,
 )
-from rlx_splat.kernels.vectors import quotient
+from rlx_splat.kernels.vectors import quotient, read_long, write_long
+
+
+@ti.func
+def box_and_key(box: int, key: int) -> ti.i64:
+    return ti.cast(key, ti.i64) << 32 | ti.cast(ti.cast(box, ti.u32), ti.i64)
+
+
+@ti.func
+def read_box(boxes: Ref, index: int) -> Value:
+    """A splat's packed box, which is 0 if it is not drawn, and its sort key."""
+    word = read_long(boxes, index)
+    return ti.cast(ti.Vector([word, word >> 32]), ti.i32)
 
 
 @ti.func
@@ -37,7 +49,9 @@ def count_box(bins: Ref, box: int, settings: Ref) -> None:
 
 
 @ti.func
-def write_total(bins: Ref, total: ti.i64) -> None:
+def write_total(bins: Ref, report: Ref, total: ti.i64) -> None:
+    """Tell later kernels, and the host, how many entries the lists need."""
+    write_long(report, 0, total)
     bins[ENTRIES_LOW] = ti.cast(total & (2**30 - 1), ti.i32)
     bins[ENTRIES_HIGH] = ti.cast(total >> 30, ti.i32)
 
@@ -66,4 +80,4 @@ def emit(
     if top <= bottom:
         place = ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)
         entry = list_entry(index, quotient(top, TILE_HEIGHT), quotient(bottom, TILE_HEIGHT))
-        entries[place] = ti.cast(key, ti.i64) << 32 | entry
+        write_long(entries, place, ti.cast(key, ti.i64) << 32 | entry)

@@ -162,8 +162,20 @@ def shade(position: Ref, camera: Ref, base: Ref, coefficients: Ref) -> Value:
 
 
 @ti.func
-def set_colour(record: Ref, box: Ref, colour: Ref, shading: Static) -> None:
+def add_colour(
+    record: Ref,
+    box: Ref,
+    splat: Ref,
+    colors: Ref,
+    sh_coeffs: Ref,
+    index: int,
+    camera: Ref,
+    shading: Static,
+) -> None:
     """Finish the record of a splat that has a box. One of no finite colour loses its box."""
+    base = read_base(colors, index, shading)
+    coefficients = read_harmonics(sh_coeffs, index, shading)
+    colour = shade(splat.position, camera, base, coefficients)
     box = ti.select(all_finite(colour), box, 0)
     clamped = ti.max(colour, 0.0) if ti.static(shading.stored) else colour
     record.features = join(clamped, record.features.w)

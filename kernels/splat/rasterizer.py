@@ -1,11 +1,11 @@
 """Runs the rasterizer's stages on a device."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -103,8 +103,7 @@ def as_words(arrays: Sequence[DeviceArray], setup: _Setup) -> list[DeviceArray]:
     return words
 
 
-def _entries_needed(header: np.ndarray, budget: int | None) -> int:
-    needed = int(header[layout.ENTRIES_HIGH]) << 30 | int(header[layout.ENTRIES_LOW])
+def _check_entries(needed: int, budget: int | None) -> None:
     if budget is not None and needed > budget:
         raise RlxError(f"this render needs {needed} list entries, and max_list_entries is {budget}")
     if needed > _MOST_ENTRIES:
@@ -113,11 +112,10 @@ def _entries_needed(header: np.ndarray, budget: int | None) -> int:
             f"({needed * _BYTES_PER_ENTRY / 2**30:,.0f} GiB), and the limit is {_MOST_ENTRIES:,}; "
             "render a smaller image, or remove the largest splats"
         )
-    return needed
 
 
 def _check_loops(device: Device, bins: DeviceArray) -> None:
-    if device.software and bins.head_later(layout.LOOPS_CUT + 1)()[layout.LOOPS_CUT]:
+    if device.software and bins.head(layout.LOOPS_CUT + 1)[layout.LOOPS_CUT]:
         raise RlxError(
             "this render is too heavy for a software Vulkan driver, which cuts long loops short; "
             "use device cpu"
@@ -179,21 +177,14 @@ def rasterize(
     count = arrays[3].size
     setup = _setup(params, dialect, count, arrays[5].size // (3 * count) if count else 1, depth)
     records = device.empty((count, layout.record_size(setup.variant.ray)))
-    boxes = device.empty((2, count), np.int32)
+    boxes = device.empty((count,), np.int64)
     rows = layout.HEADER + setup.bin_count * layout.BIN_ROW
     bins = device.empty((rows + gpu_plan.MOST_EXTRA_PARTS,), np.int32)
+    report, reported = device.mailbox()
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project,
-        *(
-            *as_words(arrays, setup),
-            count,
-            meta,
-            setup.packed,
-            setup.shading,
-            records,
-            boxes,
-            bins,
-        ),
+        *(*as_words(arrays, setup), count, meta, setup.packed, setup.shading),
+        *(records, boxes, bins, report),
     )
     rgba = device.empty((*setup.size, 4))
     drawn = Lists(records, boxes, bins)
@@ -202,18 +193,23 @@ def rasterize(
         _draw(device, frame, drawn, room)
         _check_loops(device, bins)
         return frame
-    header = bins.head_later(2)
     # A GPU goes straight on with the room that earlier frames needed, so it never waits for the
     # host to learn the count. The rare frame that needs more is drawn again.
     guess = setup.expected_entries if device.is_gpu else 0
     if guess:
         _draw(device, frame, drawn, guess)
-    needed = _entries_needed(header(), setup.budget)
+    needed = reported()
+    _check_entries(needed, setup.budget)
     setup.expect(needed)
     if needed > guess or not guess:
         _draw(device, frame, drawn, setup.expected_entries)
     _check_loops(device, bins)
     return frame
+
+
+@cache
+def _backward_variant(forward: Variant, depth: bool, screen: bool) -> Variant:
+    return forward._replace(depth=depth, screen=screen)
 
 
 def _blend_backward(
@@ -256,7 +252,7 @@ class Moments(NamedTuple):
 def blend_moments(device: Device, frame: Frame, d_rgba: DeviceArray) -> Moments:
     setup, drawn = frame.setup, frame.drawn
     assert drawn is not None
-    variant = setup.variant._replace(depth=False, screen=setup.params.screen_gradients)
+    variant = _backward_variant(setup.variant, False, setup.params.screen_gradients)
     sums = device.empty((setup.count, layout.moment_count(variant)))
     results = sums, sums.shape[1], device.empty((META_SIZE,))
     _blend_backward(device, frame, variant, d_rgba, None, results)
@@ -269,19 +265,23 @@ def rasterize_backward(
     d_rgba: DeviceArray,
     d_depth: DeviceArray | None,
     screen: bool = False,
+    new: Callable[[tuple[int, ...]], DeviceArray] | None = None,
 ) -> tuple[DeviceArray, ...]:
-    """The gradients of the six scene arrays, of meta, and if asked, on the screen."""
-    setup = frame.setup
+    """The gradients of the six scene arrays, of meta, and if asked, on the screen.
+
+    `new` makes their arrays, in place of the device.
+    """
+    setup, new = frame.setup, new or device.empty
     screen = screen or setup.params.screen_gradients
-    variant = setup.variant._replace(depth=d_depth is not None, screen=screen)
-    d_meta, d_sh = device.empty((META_SIZE,)), device.empty(frame.arrays[5].shape)
+    variant = _backward_variant(setup.variant, d_depth is not None, screen)
+    d_meta, d_sh = new((META_SIZE,)), new(frame.arrays[5].shape)
     moments, spacing = d_sh, 3 * setup.shading.stored
     if spacing < layout.moment_count(variant) or d_sh.size > MOST_ELEMENTS:
         spacing = layout.moment_count(variant)
         moments = device.empty((setup.count, spacing))
     _blend_backward(device, frame, variant, d_rgba, d_depth, (moments, spacing, d_meta))
-    gradients = [device.empty(array.shape) for array in frame.arrays[:5]]
-    gradients += [d_sh, d_meta, device.empty((setup.count, 4)) if screen else d_meta]
+    gradients = [new(array.shape) for array in frame.arrays[:5]]
+    gradients += [d_sh, d_meta, new((setup.count, 4)) if screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
         *(*as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),

@@ -157,7 +157,7 @@ def _take_steps(
                 trainer.advance(device)
         with use_device(device_name):
             trainer.catch_up()
-            losses = trainer.losses.head_later(trainer.step)()
+            losses = trainer.losses.head(trainer.step)
         pace = batch / (time.perf_counter() - started)
         batch = max(1, min(2 * batch, int(pace * _REPORT_SECONDS)))
         arrays: Any = trainer.splats.arrays()

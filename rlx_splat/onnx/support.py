@@ -18,6 +18,7 @@ ELEMENT_TYPES = (TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, Tensor
 _DEFINED = (
     "Attention",
     "CenterCropPad",
+    "MeanVarianceNormalization",
     "NegativeLogLikelihoodLoss",
     "RotaryEmbedding",
     "SoftmaxCrossEntropyLoss",

@@ -75,10 +75,11 @@ def rasterization(
     scenes = [_split(tensor, batch) for tensor in (means, scales, quats, opacities)]
     shades = _split(colors, batch + by_camera)
     behind = None if backgrounds is None else _split(backgrounds, batch + 1)
+    lenses = [(viewmats, Ks)]
+    if viewmats.numel() > 16:
+        lenses = list(zip(_split(viewmats, batch + 1), _split(Ks, batch + 1), strict=True))
     pictures, alphas, views = [], [], []
-    for view, camera in enumerate(
-        zip(_split(viewmats, batch + 1), _split(Ks, batch + 1), strict=True)
-    ):
+    for view, camera in enumerate(lenses):
         scene = [parts[view // cameras] for parts in scenes]
         shade = shades[view if by_camera else view // cameras]
         picture, alpha, seen = _render(
@@ -87,11 +88,12 @@ def rasterization(
         pictures.append(picture)
         alphas.append(alpha)
         views.append(seen)
-    picture, alpha = (_join(parts, 0) for parts in (pictures, alphas))
+    picture, alpha = _join(pictures, 0), _join(alphas, 0)
     if batch:
         picture, alpha = picture.unflatten(0, shape[:-1]), alpha.unflatten(0, shape[:-1])
-    info = Info(width=width, height=height, tile_size=tile_size, n_cameras=cameras)
-    info["n_batches"] = len(views) // cameras
+    info = Info()
+    info.data.update(width=width, height=height, tile_size=tile_size, n_cameras=cameras)
+    info.data["n_batches"] = len(views) // cameras
     info.start(views, shape, picture, packed, absgrad)
     return picture, alpha, info
 

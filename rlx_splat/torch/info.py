@@ -2,8 +2,8 @@
 
 import weakref
 from collections import UserDict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,23 @@ import torch
 from torch import Tensor
 
 from rlx_splat.errors import RlxError
-from rlx_splat.kernels.splat.describe import COLUMNS, WIDTH, describe
+from rlx_splat.kernels.splat.tensors import COLUMNS, describe
 from rlx_splat.torch.bridge import on_device, unwrap
 from rlx_splat.torch.function import Watcher
 
 _IDS = ("batch_ids", "camera_ids", "gaussian_ids")
 _PENDING = object()
+_NOTHING_MADE = dict.fromkeys((*COLUMNS, *_IDS), _PENDING)
+_NOTHING_MADE_DENSE = _NOTHING_MADE | dict.fromkeys(_IDS)
 
 
 class _ForReading(torch.autograd.Function):
     """Lets a tensor hold a gradient, and refuses to pass one on."""
 
     @staticmethod
-    def forward(ctx: Any, name: str, values: Tensor, anchor: Tensor) -> Tensor:
+    def forward(ctx: Any, name: str, make: Callable[[str], Tensor], anchor: Tensor) -> Tensor:
         ctx.key = name
-        return values.clone(memory_format=torch.contiguous_format)
+        return make(name)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
@@ -48,10 +50,13 @@ def _add_gradients(
     if ids is not None:
         rows = slice(ids[0][view], ids[0][view + 1])
         screen = screen[ids[1][rows]]
-    for name, part in zip(("grad", "absgrad")[: 1 + absgrad], screen.split(2, -1), strict=False):
-        if getattr(means2d, name, None) is None:
-            setattr(means2d, name, torch.zeros_like(means2d))
-        total = getattr(means2d, name)
+    for k, name in enumerate(("grad", "absgrad")[: 1 + absgrad]):
+        part, total = screen.narrow(1, 2 * k, 2), getattr(means2d, name, None)
+        if total is None and part.numel() == means2d.numel():
+            setattr(means2d, name, part.contiguous().view_as(means2d))
+            continue
+        if total is None:
+            setattr(means2d, name, total := torch.zeros_like(means2d))
         (total.view(-1, *part.shape) if ids is None else total)[rows] += part
 
 
@@ -68,47 +73,53 @@ class Info(UserDict[str, Any]):
     ) -> None:
         self._views, self._shape, self._anchor = views, shape, anchor
         self._packed, self._absgrad = packed, absgrad
-        self.data.update(dict.fromkeys(("radii", *COLUMNS, *_IDS), _PENDING))
+        self.data.update(_NOTHING_MADE if packed else _NOTHING_MADE_DENSE)
         if absgrad:
             self["means2d"]
 
     def __getitem__(self, key: str) -> Any:
         if self.data[key] is _PENDING:
-            if self.data["radii"] is _PENDING:
-                self._describe()
-            if key in COLUMNS:
-                self.data[key] = self._column(key)
+            if key in _IDS:
+                view, splat = self._seen
+                cameras = self._shape[-2]
+                self.data.update(zip(_IDS, (view // cameras, view % cameras, splat), strict=True))
+            else:
+                self.data[key] = self._values(key) if key == "radii" else self._column(key)
         return self.data[key]
 
-    def _describe(self) -> None:
+    def _dense(self, key: str) -> Tensor:
+        count, row = self._shape[-1], COLUMNS[key]
+        dtype = np.int32 if key == "radii" else np.float32
         with on_device(self._anchor.device) as device:
-            count, found = self._shape[-1], []
-            for _, (records, boxes, settings) in self._views:
-                found.append((device.empty((count, 2), np.int32), device.empty((count, WIDTH))))
-                device.launch(describe, records, boxes, count, settings, *found[-1])
-        self._watchers, self._views = [watcher for watcher, _ in self._views], ()
-        radii, values = (
-            torch.stack(list(map(unwrap, arrays))) for arrays in zip(*found, strict=True)
-        )
-        self._ids = None
-        if self._packed:
-            view, splat = radii[..., 0].nonzero(as_tuple=True)
-            radii, self._values = radii[view, splat], values[view, splat]
-            starts = torch.searchsorted(view, torch.arange(len(found) + 1, device=view.device))
-            self._ids = starts.tolist(), splat
-            cameras = self._shape[-2]
-            self.data.update(zip(_IDS, (view // cameras, view % cameras, splat), strict=True))
-        else:
-            radii, self._values = radii.view(*self._shape, 2), values.view(*self._shape, WIDTH)
-            self.data.update(dict.fromkeys(_IDS))
-        self.data["radii"] = radii
+            shape = (count, *row) if len(self._views) > 1 else (*self._shape, *row)
+            parts = [device.tensor(shape, dtype) for _ in self._views]
+            for (_, (records, boxes, settings)), part in zip(self._views, parts, strict=True):
+                device.launch(describe, records, boxes, count, settings, key, part)
+        if len(parts) == 1:
+            return unwrap(parts[0])
+        return torch.stack(list(map(unwrap, parts))).view(*self._shape, *row)
+
+    @cached_property
+    def _seen(self) -> tuple[Tensor, ...]:
+        """The view and the splat of each row in the packed layout."""
+        return self._dense("radii")[..., 0].flatten(0, -2).nonzero(as_tuple=True)
+
+    def _values(self, key: str) -> Tensor:
+        values = self._dense(key)
+        return values.flatten(0, len(self._shape) - 2)[self._seen] if self._packed else values
 
     def _column(self, key: str) -> Tensor:
         with torch.set_grad_enabled(self._anchor.requires_grad):
-            column: Tensor = _ForReading.apply(key, self._values[..., COLUMNS[key]], self._anchor)
+            column: Tensor = _ForReading.apply(key, self._values, self._anchor)
         if key == "means2d" and column.requires_grad:
             column.retain_grad()
-            target = weakref.ref(column)
-            for view, watcher in enumerate(self._watchers):
-                watcher.take = partial(_add_gradients, target, self._absgrad, view, self._ids)
+            ids = None
+            if self._packed:
+                views, splats = self._seen
+                edges = torch.arange(len(self._views) + 1, device=views.device)
+                ids = torch.searchsorted(views.contiguous(), edges).tolist(), splats
+            for view, (watcher, _) in enumerate(self._views):
+                watcher.take = partial(
+                    _add_gradients, weakref.ref(column), self._absgrad, view, ids
+                )
         return column
