@@ -50,7 +50,7 @@ def count_in_64_bits(counts: Longs):
 )
 def test_faults(device, kernel, static, fault):
     with use_device(device):
-        found = metal.kernel_faults(kernel, lambda *to: COMPILE(*to, arguments))
+        found = metal.kernel_faults(kernel, lambda *to: COMPILE(*to, (None, *static)))
     assert bool(found) == bool(fault), found
     assert fault in "".join(found)
 
