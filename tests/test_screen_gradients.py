@@ -6,6 +6,7 @@ from rlx_splat.kernels.splat.describe import COLUMNS, WIDTH, describe
 
 import rlx_splat as rs
 from rlx_splat.kernels.devices import use_device
+from rlx_splat.kernels.splat.layout import STOPS
 from rlx_splat.kernels.splat.rasterizer import rasterize, rasterize_backward
 from rlx_splat.meta import PINHOLE
 from rlx_splat.reference import backward_reference
@@ -35,6 +36,30 @@ def test_one_splat_against_the_oracle(device):
         frame = rasterize(held, arrays, held.upload(meta), params, False)
         (found,) = rasterize_backward(held, frame, held.upload(seed), None)[-1].numpy()
     assert found == pytest.approx([*by_pixel.sum(axis=0), *abs(by_pixel).sum(axis=0)], rel=1e-4)
+
+
+@pytest.mark.parametrize("device", ["vulkan", "cuda", "metal"], indirect=True)
+def test_long_rows_are_cut_up_without_changing_the_gradients(device):
+    """Faint splats pile up by the thousand, and only the middle of the picture becomes opaque."""
+    rng, count = np.random.default_rng(1), 6000
+    scene = rs.GaussianScene(
+        rng.normal(size=(count, 3)) * 0.5,
+        rng.uniform(-3.5, -1.5, (count, 3)),
+        rng.normal(size=(count, 4)),
+        rng.uniform(0.005, 0.08, count),
+        rng.random((count, 3)),
+    )
+    params = rs.BackwardParams(rs.RenderParams(70, 45), screen_gradients=True)
+    meta = rs.render_meta(rs.parity_camera(), params.render, (0.1, 0.2, 0.3))
+    seed = rng.normal(size=(45, 70, 4)).astype(np.float32)
+    with use_device(device) as held:
+        arrays = [held.upload(array) for array in scene.arrays()]
+        frame = rasterize(held, arrays, held.upload(meta), params, False)
+        assert frame.drawn.bins.numpy()[STOPS] > 50
+        found = [d.numpy() for d in rasterize_backward(held, frame, held.upload(seed), None)]
+    expected = backward_reference(scene.arrays(), meta, seed, params)
+    for ours, theirs in zip(found, expected, strict=False):
+        assert np.linalg.norm(ours - theirs) <= 1e-3 * np.linalg.norm(theirs)
 
 
 def test_a_nan_in_the_loss_reaches_the_gradients(device):

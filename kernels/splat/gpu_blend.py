@@ -5,11 +5,12 @@ Each tile follows its own list, so the tiles of a row work on different splats a
 
 from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, compile_time, ti
-from rlx_splat.kernels.splat import blending, gpu_feed, view
+from rlx_splat.kernels.splat import blending, gpu_feed, gpu_stops, view
 from rlx_splat.kernels.splat.gpu_feed import BLOCK
 from rlx_splat.kernels.splat.gpu_order import check_loops
 from rlx_splat.kernels.splat.layout import (
     MOMENT_GROUP,
+    STOPS,
     TILE_HEIGHT,
     TILE_WIDTH,
     moment_count,
@@ -64,13 +65,17 @@ def blend(
         gpu_feed.stage_blank(lane, variant.ray, stage)
         job, jobs = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
         while job < jobs:
+            place = ti.Vector([job, 0, 0])
             feed = gpu_feed.start_feed(
-                bins, lists, records, job, lane, settings, variant.ray, stage
+                bins, lists, records, place, lane, settings, variant.ray, stage
             )
             pixel = feed.corner + ti.Vector([feed.lane, 0])
             top = pixel + 0.5
             column = blending.start_column(pixel, settings, variant)
+            stretch = gpu_stops.start_stretch(bins, feed)
             while gpu_feed.wants_batch(feed, blending.any_open(column, settings, variant), stage):
+                if ti.static(variant.stops):
+                    gpu_stops.save_if_due(stretch, bins, job, feed, column, settings, stage)
                 cursor = gpu_feed.next_batch(feed, lists, records, 0, settings, variant, stage)
                 while blending.any_open(column, settings, variant) & (cursor.turn < cursor.end):
                     slots = gpu_feed.take(cursor, stage)
@@ -168,17 +173,30 @@ def blend_backward(
         held = ti.Struct(value=0.0, place=0, turn=0)
         d_background = ti.Vector([0.0, 0.0, 0.0])
         gpu_feed.stage_blank(lane, variant.ray, stage)
-        job, jobs = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
+        job, rows = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
+        jobs = rows + bins[STOPS] if ti.static(variant.stops) else rows
         while job < jobs:
+            place = ti.Vector([job, 0, 0])
+            if job >= rows if ti.static(variant.stops) else False:
+                place = gpu_stops.read_place(bins, job - rows, settings)
             feed = gpu_feed.start_feed(
-                bins, lists, records, job, lane, settings, variant.ray, stage
+                bins, lists, records, place, lane, settings, variant.ray, stage
             )
             pixel = feed.corner + ti.Vector([feed.lane, 0])
             top = pixel + 0.5
+            d_left = ti.Vector([0.0, 0.0, 0.0])
             column = blending.start_backward(
-                d_background, rgba, depth, d_rgba, d_depth, pixel, settings, variant
+                d_left, rgba, depth, d_rgba, d_depth, pixel, settings, variant
             )
-            while gpu_feed.wants_batch(feed, blending.any_open(column, settings, variant), stage):
+            if job < rows:
+                d_background += d_left
+            elif ti.static(variant.stops):
+                gpu_stops.resume(column, bins, job - rows, lane, settings)
+            batches = gpu_stops.stretch(bins) if ti.static(variant.stops) else 1
+            while gpu_feed.wants_batch(
+                feed, blending.any_open(column, settings, variant) & (batches > 0), stage
+            ):
+                batches -= 1 if ti.static(variant.stops) else 0
                 cursor = gpu_feed.next_batch(
                     feed, lists, records, spacing, settings, variant, stage
                 )

@@ -21,12 +21,12 @@ from rlx_splat.kernels.vectors import (
 )
 
 BLOCK = lanes.WARP
-_BATCH = 64
+BATCH = 64
 _LOADS = 4  # of list entries, that a thread has in flight
 _QUEUE = 256  # a ring that holds a batch and one more round of loads
-_ROUNDS = _BATCH // BLOCK
+_ROUNDS = BATCH // BLOCK
 _BLANKS = 4  # that end each tile's list. They point past the batch, to a splat that shows nowhere.
-_TURNS = _BATCH + _BLANKS + 1  # room for a tile's list, odd to spread the lists over the banks
+_TURNS = BATCH + _BLANKS + 1  # room for a tile's list, odd to spread the lists over the banks
 _MOST_TURNS = 1023  # a mask that changes no index, but shows the compiler that none overflows
 _FAINT = -1e3  # the blank's log opacity
 
@@ -52,8 +52,8 @@ def _stride(ray: bool) -> int:
 @compile_time
 def make_stage(ray: bool, tile_width: int, step: int) -> Stage:
     return Stage(
-        block.shared((_BATCH + 1) * _stride(ray), ti.f32),
-        block.shared(_BATCH + 1, ti.i32),
+        block.shared((BATCH + 1) * _stride(ray), ti.f32),
+        block.shared(BATCH + 1, ti.i32),
         block.shared(_QUEUE, ti.i32),
         block.shared(BLOCK // tile_width * _TURNS, ti.i32),
         block.shared(BLOCK, ti.i32),
@@ -84,7 +84,7 @@ def _place(feed: Ref, wanted: Ref, length: int, stage: Static) -> Value:
 
 @ti.func
 def _fill_queue(feed: Ref, lists: Ref, stage: Static) -> None:
-    while (feed.tail - feed.head < _BATCH) & (feed.position < feed.end):
+    while (feed.tail - feed.head < BATCH) & (feed.position < feed.end):
         for k in ti.static(range(_LOADS)):
             wanted = layout.reaches_row(feed.ahead[k], feed.row)
             wanted &= feed.lane + k * BLOCK < feed.end - feed.position
@@ -100,7 +100,7 @@ def _fill_queue(feed: Ref, lists: Ref, stage: Static) -> None:
 def _fetch(feed: Ref, lists: Ref, records: Ref, ray: Static, stage: Static) -> None:
     """Start to load the next batch's records, which arrive while this one is blended."""
     _fill_queue(feed, lists, stage)
-    feed.fetched = ti.min(feed.tail - feed.head, _BATCH)
+    feed.fetched = ti.min(feed.tail - feed.head, BATCH)
     for k in ti.static(range(_ROUNDS)):
         slot = k * BLOCK + feed.lane
         queued = stage.queue[feed.head + slot & _QUEUE - 1]
@@ -114,13 +114,17 @@ def start_feed(
     bins: Ref,
     lists: Ref,
     records: Ref,
-    job: int,
+    place: Ref,
     lane: int,
     settings: Ref,
     ray: Static,
     stage: Static,
 ) -> Value:
-    """The feed of a job's row. Jobs take the bins with the longest lists first."""
+    """The feed of a job's row. Jobs take the bins with the longest lists first.
+
+    `place` is the job, the first entry to read or 0, and how many of the row's splats to skip.
+    """
+    job, position, skipped = place
     index = bins[layout.bin_field(quotient(job, TILES_PER_STRIP), layout.LONGEST)]
     row = job & TILES_PER_STRIP - 1
     feed = ti.Struct(
@@ -128,10 +132,10 @@ def start_feed(
         whole=lanes.warp_is_whole(),
         row=row,
         corner=view.bin_corner(index, settings) + ti.Vector([0, row * TILE_HEIGHT]),
-        position=bins[layout.bin_field(index, layout.START)],
+        position=ti.max(position, bins[layout.bin_field(index, layout.START)]),
         end=bins[layout.bin_field(index, layout.END)],
         ahead=ti.Vector([0] * _LOADS),
-        head=0,
+        head=skipped,
         tail=0,
         fetched=0,
         indices=ti.Vector([0] * _ROUNDS),
@@ -178,7 +182,7 @@ def next_batch(
                 stage.turns[tile * _TURNS + place] = slot
     for tile in ti.static(range(stage.tiles)):
         length = ti.select(own == tile, lengths[tile], length)
-    stage.turns[own * _TURNS + length + (lane & _BLANKS - 1)] = _BATCH
+    stage.turns[own * _TURNS + length + (lane & _BLANKS - 1)] = BATCH
     _fetch(feed, lists, records, ray, stage)
     first = own * _TURNS
     return ti.Struct(
@@ -198,7 +202,7 @@ def take(cursor: Ref, stage: Static) -> Value:
 @ti.func
 def staged(slot: int, ray: Static, stage: Static) -> Value:
     """The splat in a slot, and its decay."""
-    values = read_aligned(stage.records, slot & 2 * _BATCH - 1, _stride(ray))
+    values = read_aligned(stage.records, slot & 2 * BATCH - 1, _stride(ray))
     return layout.as_record(values, ray), values[layout.record_size(ray)]
 
 
@@ -207,5 +211,5 @@ def stage_blank(lane: int, ray: Static, stage: Static) -> None:
     if lane == 0:
         blank = layout.as_record(ti.Vector([0.0] * layout.record_size(ray)), ray)
         blank.log_opacity = _FAINT
-        _stage(blank, _BATCH + block.opaque_zero(lane), ray, stage)
-        stage.places[_BATCH + block.opaque_zero(lane)] = 0
+        _stage(blank, BATCH + block.opaque_zero(lane), ray, stage)
+        stage.places[BATCH + block.opaque_zero(lane)] = 0

@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     step_limit: bool
     stepped: bool  # whether the Gaussian may be stepped along a column; see `can_step`
     screen: bool = False  # whether the backward also gives the screen gradients
+    stops: bool = False  # whether long rows are cut up for the backward; see gpu_stops.py
 
 
 # The `bins` buffer: a header, then a row for each bin. Rows are far apart, as atomics on
@@ -34,6 +35,7 @@ ENTRIES_LOW = 0  # list entries to make room for: the low 30 bits
 ENTRIES_HIGH = 1
 EXTRA_PARTS = 2  # how many sorting jobs there are beyond one for each bin
 LOOPS_CUT = 3  # set when a software driver ended a loop early
+STOPS = 4  # how many the forward saved
 HEADER = 8
 BIN_ROW = 64
 END = 0  # first the count of splats, then the end of the list as it fills

@@ -21,6 +21,7 @@ from rlx_splat.kernels.splat import (
     gpu_order,
     gpu_plan,
     gpu_project,
+    gpu_stops,
     layout,
 )
 from rlx_splat.kernels.splat.layout import Variant
@@ -40,7 +41,13 @@ class _Setup:
     """What the renders of one size of scene under one set of parameters share."""
 
     def __init__(
-        self, params: BackwardParams, dialect: Dialect, count: int, stored: int, depth: bool
+        self,
+        params: BackwardParams,
+        dialect: Dialect,
+        count: int,
+        stored: int,
+        depth: bool,
+        gpu: bool,
     ) -> None:
         if count > layout.MOST_SPLATS:
             raise RlxError(f"a scene may have {layout.MOST_SPLATS:,} splats, not {count:,}")
@@ -54,7 +61,10 @@ class _Setup:
             ray, stored, min(stored, (band + 1) ** 2), not dialect.grey_base, dialect.linear_scales
         )
         stepped = not ray and blending.can_step(render.alpha_cutoff, dialect.blur)
-        self.variant = Variant(ray, depth, render.max_splat_steps is not None, stepped)
+        step_limit = render.max_splat_steps is not None
+        # Only training asks for screen gradients, so a backward is sure to follow.
+        stops = gpu and params.screen_gradients and not (depth or step_limit)
+        self.variant = Variant(ray, depth, step_limit, stepped, stops=stops)
         self.bin_count = math.ceil(render.width / layout.BIN_WIDTH) * math.ceil(
             render.height / layout.BIN_HEIGHT
         )
@@ -175,11 +185,14 @@ def rasterize(
 ) -> Frame:
     """Render the six scene arrays, shaped or flat."""
     count = arrays[3].size
-    setup = _setup(params, dialect, count, arrays[5].size // (3 * count) if count else 1, depth)
+    stored = arrays[5].size // (3 * count) if count else 1
+    setup = _setup(params, dialect, count, stored, depth, device.is_gpu)
     records = device.empty((count, layout.record_size(setup.variant.ray)))
     boxes = device.empty((count,), np.int64)
     rows = layout.HEADER + setup.bin_count * layout.BIN_ROW
-    bins = device.empty((rows + gpu_plan.MOST_EXTRA_PARTS,), np.int32)
+    bins = device.empty(
+        (rows + gpu_plan.MOST_EXTRA_PARTS + setup.variant.stops * gpu_stops.ROOM,), np.int32
+    )
     report, reported = device.mailbox()
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project,
