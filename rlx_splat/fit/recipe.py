@@ -79,11 +79,11 @@ class Recipe:
 
 PRESETS = {
     "fast": Recipe(
-        steps=3800,
-        splats=200_000,
+        steps=4800,
+        splats=150_000,
         stereo_points=10_000,
         quarter_size_until=0.25,
-        half_size_until=0.68,
+        half_size_until=0.72,
     ),
     "default": Recipe(),
     "quality": Recipe(steps=30_000, splats=1_500_000, stereo_points=100_000, least_pull=3e-4),
