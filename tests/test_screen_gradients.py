@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from rlx_splat.kernels.splat.describe import COLUMNS, WIDTH, describe
 
 import rlx_splat as rs
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.kernels.splat.layout import STOPS
 from rlx_splat.kernels.splat.rasterizer import rasterize, rasterize_backward
+from rlx_splat.kernels.splat.tensors import describe
 from rlx_splat.meta import PINHOLE
 from rlx_splat.reference import backward_reference
 
@@ -79,13 +79,17 @@ def test_projected_splats_are_described(device):
         frame = rasterize(
             held, list(map(held.upload, scene.arrays())), held.upload(meta), params, False
         )
-        radii, values = held.empty((18, 2), np.int32), held.empty((18, WIDTH))
-        drawn = frame.drawn
-        held.launch(describe, drawn.records, drawn.boxes, 18, frame.setup.packed, radii, values)
-    values, depths = values.numpy(), 4 - scene.positions[:, 2]
+
+        def column(name, width, dtype=np.float32):
+            out, drawn = held.empty((18, width), dtype), frame.drawn
+            held.launch(describe, drawn.records, drawn.boxes, 18, frame.setup.packed, name, out)
+            return out.numpy()[:, 0]
+
+        found = column("depths", 1), column("means2d", 2), column("radii", 2, np.int32)
+    depths = 4 - scene.positions[:, 2]
     zoom = 32 / np.tan(np.pi / 6) / depths
-    assert values[:, COLUMNS["depths"]] == pytest.approx(depths)
-    assert values[:, 0] == pytest.approx(32 + zoom * scene.positions[:, 0], abs=1e-4)
+    assert found[0] == pytest.approx(depths)
+    assert found[1] == pytest.approx(32 + zoom * scene.positions[:, 0], abs=1e-4)
     variance = (0.04 * zoom) ** 2 * (1 + (scene.positions[:, 0] / depths) ** 2) + 0.3
     reach = np.sqrt(2 * np.log(255 * scene.opacities) * variance)
-    assert np.array_equal(radii.numpy()[:, 0], np.ceil(reach))
+    assert np.array_equal(found[2], np.ceil(reach))
