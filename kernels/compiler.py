@@ -9,46 +9,101 @@ stored under the same key. Taichi alone reads, checks, locks and trims the files
 
 import os
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from rlx_splat.kernels.cuda_kernel import CudaKernel, ptx_path
 from rlx_splat.kernels.fingerprint import fingerprint, sources_unchanged
 from rlx_splat.kernels.language import ti
+from rlx_splat.kernels.ptx import Ptx, launch_and_capture, read_ptx, write_ptx
+from rlx_splat.kernels.signature import Binder, read_signature
 
 _core = ti._lib.core
 
 
-class Compiled(NamedTuple):
-    source: Any  # makes launch contexts
-    code: Any
+@dataclass
+class Compiled:
+    """One variant of a kernel. `launch` takes all arguments, their arrays, and a Binder."""
 
-
-def compile_traced(program: Any, kernel: Any, examples: Sequence[Any]) -> Compiled:
-    """Taichi's own way. `examples` stand for the arguments."""
-    primal = kernel._primal
-    source = primal.compiled_kernels[primal.ensure_compiled(*examples)]
-    return Compiled(source, _code_of(program, source))
+    pick_arrays: Callable[[Sequence[Any]], Sequence[Any]]
+    launch: Callable[[Sequence[Any], Sequence[Any], Binder], Any]
 
 
 def compile_kernel(program: Any, kernel: Any, examples: Sequence[Any]) -> Compiled:
-    primal = kernel._primal
+    """`examples` stand for the arguments."""
+    primal, config = kernel._primal, program.config()
     digest = fingerprint(primal.func, [_as_compiled(primal, *each) for each in enumerate(examples)])
     if digest is None or primal.return_type or os.environ.get("RLX_SPLAT_ALWAYS_TRACE"):
-        return compile_traced(program, kernel, examples)
+        return _through_taichi(program, kernel, _traced(primal, examples))
+    path = None
+    if config.arch == ti.cuda and config.offline_cache and not config.kernel_profiler:
+        path = ptx_path(config, digest)
+        if ptx := read_ptx(path):
+            return Compiled(read_signature(kernel).pick_arrays, _through_driver(ptx, kernel))
+    source = _filed_under(digest, program, primal, examples)
+    compiled = _through_taichi(program, kernel, source or _traced(primal, examples))
+    if source and path:
+        _keep_ptx_at_first_launch(compiled, program, kernel, source, path)
+    return compiled
+
+
+def _through_taichi(program: Any, kernel: Any, source: Any) -> Compiled:
+    signature, code = read_signature(kernel), _code_of(program, source)
+    slots, integers, reals = signature.array_slots, signature.integers, signature.reals
+
+    def launch(args: Sequence[Any], arrays: Sequence[Any], bind: Binder) -> Any:
+        context = source.make_launch_context()
+        bind(context, slots, arrays)
+        for position, slot in integers:
+            context.set_arg_int(slot, args[position])
+        for position, slot in reals:
+            context.set_arg_float(slot, args[position])
+        program.launch_kernel(code, context)
+        return context
+
+    return Compiled(signature.pick_arrays, launch)
+
+
+def _through_driver(ptx: Ptx, kernel: Any) -> Callable[..., None]:
+    return CudaKernel(ptx, [argument.annotation for argument in kernel._primal.arguments]).launch
+
+
+def _keep_ptx_at_first_launch(
+    compiled: Compiled, program: Any, kernel: Any, source: Any, path: Path
+) -> None:
+    """Later launches then go as they will in the next process."""
+    launch = compiled.launch
+
+    def first_launch(*given: Any) -> None:
+        compiled.launch = launch
+        if ptx := launch_and_capture(program, source, partial(launch, *given)):
+            write_ptx(path, ptx)
+            compiled.launch = _through_driver(ptx, kernel)
+
+    compiled.launch = first_launch
+
+
+def _traced(primal: Any, examples: Sequence[Any]) -> Any:
+    """A kernel object made in Taichi's own way."""
+    return primal.compiled_kernels[primal.ensure_compiled(*examples)]
+
+
+def _filed_under(digest: bytes, program: Any, primal: Any, examples: Sequence[Any]) -> Any:
+    """A kernel object whose key stands for `digest`. None if its source no longer does."""
     name = f"{primal.func.__name__}_{digest[:4].hex()}"
     source = program.create_kernel(lambda _: None, name, primal.autodiff_mode)
     condition = _write_fingerprint(source, digest, program.config())
     try:
-        code = _code_of(program, source)
+        _code_of(program, source)
+        cached = True
     except _core.TaichiTypeError:
         condition.type_check(program.config())
-    else:
-        _trace(primal, source, examples, with_body=False)
-        return Compiled(source, code)
-    _trace(primal, source, examples, with_body=True)
-    if not sources_unchanged():
-        return compile_traced(program, kernel, examples)
-    return Compiled(source, _code_of(program, source))
+        cached = False
+    _trace(primal, source, examples, with_body=not cached)
+    return source if cached or sources_unchanged() else None
 
 
 def _code_of(program: Any, source: Any) -> Any:

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import sys
 import threading
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import cache
+from typing import Any
 
 from rlx_splat.errors import RlxError
 
@@ -21,13 +23,17 @@ class CudaDriver:
             self._library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
             raise RlxError("no NVIDIA driver is installed") from None
+        # Calls that do not wait keep the GIL, as getting it back from a busy thread takes 5 ms.
+        self._quick = ctypes.PyDLL(self._library._name)
         self._call("cuInit", 0)
         self._device = c_int()
         self._call("cuDeviceGet", byref(self._device), 0)
         self._context = c_void_p()
 
     def _call(self, function: str, *args: object) -> None:
-        status = getattr(self._library, function)(*args)
+        self._check(function, getattr(self._library, function)(*args))
+
+    def _check(self, function: str, status: int) -> None:
         if status == _OUT_OF_MEMORY:
             raise MemoryError
         if status:
@@ -83,6 +89,35 @@ class CudaDriver:
             return True
         self.synchronize()  # raises any error of that work
         return False
+
+    def load_module(self, ptx: str) -> int:
+        return self._create("cuModuleLoadData", ptx.encode())
+
+    def prepare_launch(
+        self, module: int, name: str, blocks: int, threads: int, parameter: Any
+    ) -> tuple[Any, ...]:
+        """What `launch` needs for a function of one parameter."""
+        function = c_void_p()
+        self._call_in_context(
+            "cuModuleGetFunction", byref(function), c_void_p(module), name.encode()
+        )
+        parameters = ctypes.pointer(ctypes.pointer(parameter))
+        return function, blocks, 1, 1, threads, 1, 1, 0, None, parameters, None
+
+    def send(self, target: int, data: bytes) -> None:
+        """Queue a copy of a few bytes."""
+        quick, size = self._quick, c_size_t(len(data))
+        status = quick.cuCtxSetCurrent(self._context)
+        if status := status or quick.cuMemcpyHtoDAsync_v2(c_void_p(target), data, size, None):
+            self._check("cuMemcpyHtoDAsync", status)
+
+    def launch(self, launches: Sequence[tuple[Any, ...]]) -> None:
+        quick = self._quick
+        status = quick.cuCtxSetCurrent(self._context)
+        for launch in launches:
+            status = status or quick.cuLaunchKernel(*launch)
+        if status:
+            self._check("cuLaunchKernel", status)
 
 
 @cache

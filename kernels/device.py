@@ -6,7 +6,7 @@ import io
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from rlx_splat.kernels import lanes
 from rlx_splat.kernels.arrays import DeviceArray, as_bytes, on_host
 from rlx_splat.kernels.cuda_memory import cuda_memory
 from rlx_splat.kernels.language import ti
-from rlx_splat.kernels.launcher import Launcher, Slot
+from rlx_splat.kernels.launcher import Launcher
 from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Memory
 from rlx_splat.kernels.shader_memory import ShaderMemory
 
@@ -117,21 +117,19 @@ class Device:
         block, wait = self.memory.mailbox()
         return DeviceArray(block, (1,), _LONG), wait
 
-    def _bind(self, context: Any, slots: Sequence[Slot], arrays: Sequence[DeviceArray]) -> None:
-        memory = self.memory
-        for array in arrays:
-            if array.size > MOST_ELEMENTS:
-                raise RlxError(f"an array may have {MOST_ELEMENTS:,} elements, not {array.size:,}")
-            if array.block.memory is not memory:
-                array.block.move_to(memory, array.nbytes)
-        memory.bind(context, slots, arrays)
-
     def launch(self, kernel: Any, *args: Any) -> None:
         """Queue a kernel. It sees each DeviceArray flat, with the element type that it declares.
 
         A kernel's `shape` of an array is not its size on every device: pass sizes as scalars.
         """
-        self.launcher.launch(kernel, args, self._bind)
+        compiled, memory = self.launcher.find(kernel, args), self.memory
+        arrays = compiled.pick_arrays(args)
+        for array in arrays:
+            if array.size > MOST_ELEMENTS:
+                raise RlxError(f"an array may have {MOST_ELEMENTS:,} elements, not {array.size:,}")
+            if array.block.memory is not memory:
+                array.block.move_to(memory, array.nbytes)
+        compiled.launch(args, arrays, memory.bind)
 
     def synchronize(self) -> None:
         ti.sync()

@@ -8,8 +8,9 @@ import numpy as np
 
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels.language import FourInts, Ints, Nothing, ti
-from rlx_splat.kernels.launcher import Launcher, Slot
+from rlx_splat.kernels.launcher import Launcher
 from rlx_splat.kernels.memory import HOST_MEMORY, Block, Memory
+from rlx_splat.kernels.signature import Slot
 
 _COPY_THREADS = 1 << 16
 _FEW_WORDS = 4

@@ -21,7 +21,7 @@ LAYERS = [
     "nn onnx rendering scenes",
     "channels parity op_parity torch",
     "fit viewer",
-    "cli",
+    "cli _public",
 ]
 LEVEL = {part: level for level, row in enumerate(LAYERS) for part in row.split()}
 ONLY_IN = {

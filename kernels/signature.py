@@ -1,0 +1,49 @@
+"""How a kernel's arguments are sorted by kind, once, so that a launch need not look at them."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from rlx_splat.kernels.language import Longs, ti
+
+Slot = tuple[int]
+Binder = Callable[[Any, Sequence[Slot], Sequence[Any]], None]  # context, slots, arrays
+
+
+class Signature(NamedTuple):
+    """Where each kind of argument stands in a call; and for most, its slot in the context."""
+
+    pick_static: Callable[[Sequence[Any]], Sequence[Any]]
+    pick_arrays: Callable[[Sequence[Any]], Sequence[Any]]
+    array_slots: tuple[Slot, ...]
+    untyped_arrays: list[int]
+    integers: list[tuple[int, Slot]]
+    reals: list[tuple[int, Slot]]
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Unlike `itemgetter`, it gives a sequence for fewer than two positions too."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def read_signature(kernel: Any) -> Signature:
+    static: list[int] = []
+    arrays, untyped, integers, reals = {}, [], [], []
+    for position, argument in enumerate(kernel._primal.arguments):
+        kind, slot = argument.annotation, (position - len(static),)
+        if isinstance(kind, ti.template):
+            static.append(position)
+        elif isinstance(kind, ti.types.ndarray):
+            arrays[position] = slot
+            if kind.dtype is None and kind is not Longs:
+                untyped.append(position)
+        elif any(kind is real for real in (float, ti.f32)):
+            reals.append((position, slot))
+        elif any(kind is integer for integer in (int, ti.i32, ti.i64)):
+            integers.append((position, slot))
+        else:
+            raise TypeError(f"{kernel.__name__}: cannot pass {argument.name} of type {kind}")
+    slots = tuple(arrays.values())
+    return Signature(picker(static), picker(list(arrays)), slots, untyped, integers, reals)
