@@ -54,10 +54,11 @@ CALLS[BLEND_BACKWARD] = lambda node: lambda device, operands: [blend_moments(dev
 
 
 @lru_cache(maxsize=256)
-def step_executable(device: str, width: int, height: int) -> Executable:
+def step_executable(device: str, width: int, height: int, least_light: float) -> Executable:
     """From the six scene arrays, meta, a photo and the terms, to the totals and the moments."""
     g = Graph("fit_step")
-    params = BackwardParams(RenderParams(width, height), screen_gradients=True)
+    render = RenderParams(width, height, transmittance_threshold=least_light)
+    params = BackwardParams(render, screen_gradients=True)
     operands = splat_inputs(g)
     photo, terms = g.input("photo", (height, width), INT32), g.input("terms", layout.TERMS_SIZE)
     (rgba,) = g.splat_images(operands, params, depth=False)

@@ -25,6 +25,7 @@ class Recipe:
     sh_from: float = 0.15
     sh_interval: float = 0.1  # from one degree to the next
 
+    least_light: float = 1e-4  # a step blends no splat behind this transmittance
     l1: float = 0.7
     l2: tuple[float, float] = (0.5, 60.0)  # light while errors are large, or they drown the rest
     ssim: float = 0.3

@@ -132,7 +132,8 @@ class Trainer:
             *(self._meta, self._terms),
         )
         moments: Any
-        totals, moments = step_executable(device.name, width, height).compiled.run(
+        graph = step_executable(device.name, width, height, recipe.least_light)
+        totals, moments = graph.compiled.run(
             device, [*splats.arrays(), self._meta, photo, self._terms]
         )
         device.launch(
