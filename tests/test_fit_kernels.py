@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 import rlx_splat as rs
 from rlx_splat.fit.densify import SplitAndPrune
-from rlx_splat.fit.loss import PHOTO_LOSS
+from rlx_splat.fit.loss import PHOTO_LOSS, ssim_with_slopes
 from rlx_splat.fit.metrics import compare
 from rlx_splat.fit.photos import DevicePhotos, pack_photo
 from rlx_splat.fit.recipe import Recipe
@@ -71,14 +71,36 @@ def test_loss(device, size):
     np.testing.assert_allclose(gradient, expected[1], atol=1e-4 * abs(expected[1]).max())
 
 
-def test_scores_match_their_definitions():
+def score(device, rgba, photo, background=(0, 0, 0)):
+    with use_device(device) as held:
+        return compare(held, held.upload(np.float32(rgba)), photo, np.float32(background))
+
+
+def test_scores_match_their_definitions(device):
     known = np.ones((20, 30), bool)
-    grey = np.full((20, 30, 3), 0.5)
-    psnr, ssim = compare(grey, grey + 0.1, known)
+    photo = rs.View.from_image(np.full((20, 30, 3), 0.6), CAMERA, known).load()
+    psnr, ssim = score(device, np.full((20, 30, 4), 0.5), photo)
     assert psnr == pytest.approx(20)
-    assert ssim == pytest.approx((2 * 0.5 * 0.6 + 1e-4) / (0.5**2 + 0.6**2 + 1e-4))
+    assert ssim == pytest.approx((2 * 0.5 * 0.6 + 1e-4) / (0.5**2 + 0.6**2 + 1e-4), abs=1e-4)
     known[:, :10] = False
-    assert compare(grey, grey * known[..., None], known) == pytest.approx((100, 1))
+    photo = rs.View.from_image(np.ones((20, 30, 3)), CAMERA, known).load()
+    assert score(device, np.full((20, 30, 4), 2) * known[..., None], photo) == pytest.approx(
+        (100, 1)
+    )
+
+
+@pytest.mark.parametrize(("size", "margin"), [((37, 53), 5), ((9, 14), 0)])
+def test_scores_of_masked_and_transparent_photos(device, size, margin):
+    rng = np.random.default_rng(7)
+    photo, background = masked_view(rng, *size).load(), (0.2, 0.5, 0.9)
+    taken, known = photo.pixels / 255, photo.mask
+    y = known[..., None] * (taken[..., :3] + (1 - taken[..., 3:]) * background)
+    rgba = taken + rng.normal(0, 0.2, taken.shape)
+    x = known[..., None] * rgba[..., :3].clip(0, 1)
+    inner = slice(margin, size[0] - margin), slice(margin, size[1] - margin)
+    ssim = ssim_with_slopes(x, y)[0][inner][known[inner]].mean()
+    psnr = -10 * np.log10(np.mean((x - y)[known] ** 2))
+    assert score(device, rgba, photo, background) == pytest.approx((psnr, ssim), rel=1e-5)
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])

@@ -1,18 +1,20 @@
-"""L1, L2 and SSIM between a render and a photo, with the gradient, in one launch.
+"""L1, L2 and SSIM between a render and a photo, in one launch: with the gradient, or as scores.
 
 SSIM's window is blurred across and then down, forward and again backward. The pictures lie in
 planes with a border of zeros, so no tap is tested.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rlx_splat.kernels import lanes
-from rlx_splat.kernels.arrays import DeviceArray
+from rlx_splat.kernels.arrays import DeviceArray, on_host
 from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.fit import layout
 from rlx_splat.kernels.fit.layout import SSIM_C1, SSIM_C2, SSIM_RADIUS, TOTAL_PARTS, TOTAL_ROWS
 from rlx_splat.kernels.fit.views import unpack_pixel
-from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Value, ti
+from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, Value, ti
 from rlx_splat.kernels.vectors import read_vector
 
 _STRIP = 4  # rows that a thread blurs down at once, sharing their loads
@@ -31,11 +33,72 @@ def _blur_down(planes: Ref, first: int, pitch: int) -> Value:
 
 
 @ti.func
-def _add_total(totals: Ref, row: int, thread: int, value: float) -> None:
-    part = thread
+def _add_total(totals: Ref, parts: int, row: int, thread: int, value: float) -> None:
+    """On the CPU each thread has a part of its own, so that the sums repeat bit for bit."""
     if ti.static(lanes.target.name == "cpu"):
-        part = thread >> 7  # a core runs neighbouring threads, and should keep its cache line
-    ti.atomic_add(totals[row * TOTAL_PARTS + (part & (TOTAL_PARTS - 1))], value)
+        totals[row * parts + thread] = totals[row * parts + thread] + value
+    else:
+        ti.atomic_add(totals[row * TOTAL_PARTS + (thread & TOTAL_PARTS - 1)], value)
+
+
+@ti.func
+def _lay_out(
+    rgba: Ref,
+    photo: Ref,
+    terms: Ref,
+    size: Ref,
+    place: int,
+    pictures: Ref,
+    scoring: Static,
+) -> Value:
+    """Set one place of the render x and the photo y. Returns whether it is in the picture."""
+    row, column = place // size.pitch - SSIM_RADIUS, place % size.pitch - SSIM_RADIUS
+    x, y = ti.Vector([0.0] * 3), ti.Vector([0.0] * 3)
+    inside = (0 <= row < size.height) & (0 <= column < size.width)
+    if inside:
+        word = photo[row * size.width + column]
+        if word != layout.UNKNOWN_PIXEL:
+            background = read_vector(terms, layout.BACKGROUND.start, 3)
+            drawn = read_vector(rgba, 4 * (row * size.width + column), 4)
+            taken = unpack_pixel(word) * (1 / 255)
+            y = taken.xyz + (1 - taken.w) * background
+            if ti.static(scoring):
+                x = ti.math.clamp(drawn.xyz, 0, 1)
+            else:
+                x = read_vector(terms, layout.GAIN.start, 3) * drawn.xyz
+                x += (1 - drawn.w) * background
+    for channel in ti.static(range(3)):
+        pictures[channel * size.plane + place] = x[channel]
+        pictures[(3 + channel) * size.plane + place] = y[channel]
+    return inside
+
+
+@ti.func
+def _blur_across(pictures: Ref, plane: int, place: int, blurred: Ref) -> None:
+    """Of x, y, x^2 + y^2 and (x - y)^2. Unlike x y, the last keeps small differences precise."""
+    sums = ti.Vector([0.0] * 4)
+    for k in ti.static(range(len(_TAPS))):
+        a = pictures[place + (k - SSIM_RADIUS)]
+        b = pictures[3 * plane + place + (k - SSIM_RADIUS)]
+        sums += _TAPS[k] * ti.Vector([a, b, a * a + b * b, (a - b) ** 2])
+    for k in ti.static(range(4)):
+        blurred[3 * k * plane + place] = sums[k]
+
+
+@ti.func
+def _ssim(blurred: Ref, first: int, plane: int, pitch: int) -> Value:
+    """SSIM down a strip, and its slopes by the blurred x, x^2 + y^2 and x y."""
+    mean_x = _blur_down(blurred, first, pitch)
+    mean_y = _blur_down(blurred, 3 * plane + first, pitch)
+    squares, apart = mean_x * mean_x + mean_y * mean_y, (mean_x - mean_y) ** 2
+    spread = _blur_down(blurred, 6 * plane + first, pitch) - squares + SSIM_C2
+    light = squares + SSIM_C1 - apart
+    structure = spread - (_blur_down(blurred, 9 * plane + first, pitch) - apart)
+    over_light, over_spread = 1 / (squares + SSIM_C1), 1 / spread
+    ssim = light * structure * over_light * over_spread
+    by_mean = 2 * mean_y * (structure - light) * over_light * over_spread
+    by_mean -= 2 * mean_x * ssim * (over_light - over_spread)
+    return ssim, by_mean, -ssim * over_spread, 2 * light * over_light * over_spread
 
 
 @ti.kernel
@@ -52,63 +115,32 @@ def _photo_loss(
     blurred: Floats,
     slopes: Floats,
     totals: Floats,
+    parts: int,
     d_rgba: Floats,
 ) -> Nothing:
     # On CUDA, bounds that are worked out between the loops would each cost a launch.
-    places, across = ti.max(plane, TOTAL_ROWS * TOTAL_PARTS), 3 * plane - SSIM_RADIUS
+    places, across = ti.max(plane, parts), 3 * plane - SSIM_RADIUS
     columns, channel_columns = strips * width, 3 * strips * width
 
-    # The render x and the photo y, over the background.
     for place in range(places):
-        row = place // pitch - SSIM_RADIUS
-        column = place % pitch - SSIM_RADIUS
-        x, y = ti.Vector([0.0] * 3), ti.Vector([0.0] * 3)
-        if (0 <= row < height) & (0 <= column < width):
-            word = photo[row * width + column]
-            if word != layout.UNKNOWN_PIXEL:
-                background = read_vector(terms, layout.BACKGROUND.start, 3)
-                drawn = read_vector(rgba, 4 * (row * width + column), 4)
-                taken = unpack_pixel(word) * (1 / 255)
-                x = read_vector(terms, layout.GAIN.start, 3) * drawn.xyz
-                x += (1 - drawn.w) * background
-                y = taken.xyz + (1 - taken.w) * background
-        elif place < plane:
-            for k in range(9):
-                slopes[k * plane + place] = 0.0
-        if place < plane:
-            for channel in ti.static(range(3)):
-                pictures[channel * plane + place] = x[channel]
-                pictures[(3 + channel) * plane + place] = y[channel]
-        if place < TOTAL_ROWS * TOTAL_PARTS:
-            totals[place] = 0.0
+        size = ti.Struct(width=width, height=height, pitch=pitch, plane=plane)
+        if place < plane:  # noqa: SIM102, as Taichi would evaluate both sides
+            if not _lay_out(rgba, photo, terms, size, place, pictures, False):
+                for k in range(9):
+                    slopes[k * plane + place] = 0.0
+        if place < parts:
+            for row in ti.static(range(TOTAL_ROWS)):
+                totals[row * parts + place] = 0.0
 
-    # x, y, x^2 + y^2 and x y, blurred across.
     for place in range(SSIM_RADIUS, across):
-        sums = ti.Vector([0.0] * 4)
-        for k in ti.static(range(len(_TAPS))):
-            a = pictures[place + (k - SSIM_RADIUS)]
-            b = pictures[3 * plane + place + (k - SSIM_RADIUS)]
-            sums += _TAPS[k] * ti.Vector([a, b, a * a + b * b, a * b])
-        for k in ti.static(range(4)):
-            blurred[3 * k * plane + place] = sums[k]
+        _blur_across(pictures, plane, place, blurred)
 
-    # SSIM, and its slopes by the blurred x, x^2 + y^2 and x y.
     for thread in range(channel_columns):
         strip = thread // width
         channel = strip // strips
         top = (strip - channel * strips) * _STRIP
         first = channel * plane + (top + SSIM_RADIUS) * pitch + thread % width + SSIM_RADIUS
-        mean_x = _blur_down(blurred, first, pitch)
-        mean_y = _blur_down(blurred, 3 * plane + first, pitch)
-        squares, product = mean_x * mean_x + mean_y * mean_y, mean_x * mean_y
-        light = 2 * product + SSIM_C1
-        structure = 2 * (_blur_down(blurred, 9 * plane + first, pitch) - product) + SSIM_C2
-        over_light = 1 / (squares + SSIM_C1)
-        over_spread = 1 / (_blur_down(blurred, 6 * plane + first, pitch) - squares + SSIM_C2)
-        ssim = light * structure * over_light * over_spread
-        by_mean = 2 * mean_y * (structure - light) * over_light * over_spread
-        by_mean -= 2 * mean_x * ssim * (over_light - over_spread)
-        by_squares, by_product = -ssim * over_spread, 2 * light * over_light * over_spread
+        ssim, by_mean, by_squares, by_product = _ssim(blurred, first, plane, pitch)
         unlike = 0.0
         for k in ti.static(range(_STRIP)):
             if top + k < height:
@@ -117,7 +149,7 @@ def _photo_loss(
                 slopes[3 * plane + first + k * pitch] = by_squares[k]
                 slopes[6 * plane + first + k * pitch] = by_product[k]
         weight = terms[layout.WEIGHTS.start + 2] / (3.0 * width * height)
-        _add_total(totals, layout.LOSS, thread, weight * unlike)
+        _add_total(totals, parts, layout.LOSS, thread, weight * unlike)
 
     for place in range(SSIM_RADIUS, across):
         spread = ti.Vector([0.0] * 3)
@@ -157,23 +189,90 @@ def _photo_loss(
                 if top + k < height:
                     d_rgba[4 * ((top + k) * width + column) + channel] = d_x[k]
             loss += l1 * ti.abs(error).sum()
-            _add_total(totals, layout.SHORTFALL.start + channel, thread, -error.sum())
-            _add_total(totals, layout.BRIGHTNESS.start + channel, thread, xs.sum())
+            _add_total(totals, parts, layout.SHORTFALL.start + channel, thread, -error.sum())
+            _add_total(totals, parts, layout.BRIGHTNESS.start + channel, thread, xs.sum())
         for k in ti.static(range(_STRIP)):
             if top + k < height:
                 d_rgba[4 * ((top + k) * width + column) + 3] = d_alpha[k]
-        _add_total(totals, layout.LOSS, thread, loss)
+        _add_total(totals, parts, layout.LOSS, thread, loss)
+
+
+@ti.kernel
+def _score(
+    rgba: Floats,
+    photo: Ints,
+    background: Floats,
+    width: int,
+    height: int,
+    pitch: int,
+    plane: int,
+    strips: int,
+    pictures: Floats,
+    blurred: Floats,
+    margin: int,
+    sums: Floats,
+) -> Nothing:
+    """For each column of each strip: its squared error, and its SSIM within the margin."""
+    for place in range(plane):
+        size = ti.Struct(width=width, height=height, pitch=pitch, plane=plane)
+        _lay_out(rgba, photo, background, size, place, pictures, True)
+    for place in range(SSIM_RADIUS, 3 * plane - SSIM_RADIUS):
+        _blur_across(pictures, plane, place, blurred)
+    for thread in range(strips * width):
+        top, column = thread // width * _STRIP, thread % width
+        error, alike = 0.0, ti.Vector([0.0] * _STRIP)
+        for channel in range(3):
+            first = channel * plane + (top + SSIM_RADIUS) * pitch + column + SSIM_RADIUS
+            ssim, _, _, _ = _ssim(blurred, first, plane, pitch)
+            alike += ssim
+            for k in ti.static(range(_STRIP)):
+                at = first + k * pitch
+                error += (pictures[at] - pictures[3 * plane + at]) ** 2
+        counted = 0.0
+        for k in ti.static(range(_STRIP)):
+            if (margin <= top + k < height - margin) & (margin <= column < width - margin):
+                known = photo[(top + k) * width + column] != layout.UNKNOWN_PIXEL
+                counted += ti.select(known, alike[k], 0.0)
+        sums[thread], sums[strips * width + thread] = error, counted
+
+
+class _Planes(NamedTuple):
+    width: int
+    height: int
+    pitch: int
+    plane: int
+    strips: int
+
+
+def _planes(photo: DeviceArray) -> _Planes:
+    height, width = photo.shape
+    strips, pitch = -(-height // _STRIP), width + 2 * SSIM_RADIUS
+    return _Planes(width, height, pitch, pitch * (strips * _STRIP + 2 * SSIM_RADIUS), strips)
 
 
 def photo_loss(
     device: Device, rgba: DeviceArray, photo: DeviceArray, terms: DeviceArray
 ) -> tuple[DeviceArray, DeviceArray]:
     """The totals, and the loss's gradient by `rgba`, which was rendered over black."""
-    height, width = photo.shape
-    strips, pitch = -(-height // _STRIP), width + 2 * SSIM_RADIUS
-    plane = pitch * (strips * _STRIP + 2 * SSIM_RADIUS)
-    scratch = [device.empty((count, plane)) for count in (6, 12, 9)]
-    totals, d_rgba = device.empty((TOTAL_ROWS, TOTAL_PARTS)), device.empty(rgba.shape)
-    sizes = width, height, pitch, plane, strips
-    device.launch(_photo_loss, rgba, photo, terms, *sizes, *scratch, totals, d_rgba)
+    size = _planes(photo)
+    scratch = [device.empty((count, size.plane)) for count in (6, 12, 9)]
+    parts = TOTAL_PARTS * (1 if device.is_gpu else 3 * size.strips * size.width // TOTAL_PARTS + 1)
+    totals, d_rgba = device.empty((TOTAL_ROWS, parts)), device.empty(rgba.shape)
+    device.launch(_photo_loss, rgba, photo, terms, *size, *scratch, totals, parts, d_rgba)
+    if not device.is_gpu:
+        totals = on_host(totals.host_view().reshape(TOTAL_ROWS, TOTAL_PARTS, -1).sum(axis=2))
     return totals, d_rgba
+
+
+def score_sums(
+    device: Device, rgba: DeviceArray, photo: DeviceArray, background: DeviceArray, margin: int
+) -> list[float]:
+    """Sums over the channels of the known pixels: of squared errors, and of SSIM within a margin.
+
+    `rgba` was rendered over the background, and is clipped.
+    """
+    size = _planes(photo)
+    scratch = [device.empty((count, size.plane)) for count in (6, 12)]
+    sums = device.empty((2, size.strips * size.width))
+    device.launch(_score, rgba, photo, background, *size, *scratch, margin, sums)
+    return sums.numpy().sum(axis=1, dtype=np.float64).tolist()

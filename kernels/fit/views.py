@@ -42,6 +42,7 @@ def begin_step(
     view: int,
     shrink: int,
     handed_over: float,
+    slack: float,
     red: float,
     green: float,
     blue: float,
@@ -55,6 +56,7 @@ def begin_step(
 
     A view's row of `exposures` holds how much brighter its photo is than the scene, and then what
     it should keep of that. What its neighbours share beyond that is left for the scene to learn.
+    If it keeps nothing, so is its own departure from them, up to `slack`.
     """
     for k in range(META_SIZE):
         in_pixels = PINHOLE.start <= k < PINHOLE.stop
@@ -67,7 +69,9 @@ def begin_step(
                 )
             own = read_vector(exposures, 6 * view, 3)
             kept = read_vector(exposures, 6 * view + 3, 3)
-            gain = ti.exp(own - handed_over * (shared / layout.NEIGHBOURS - kept))
+            shared /= layout.NEIGHBOURS
+            shared += ti.select(kept == 0, ti.math.clamp(own - shared, -slack, slack), 0.0)
+            gain = ti.exp(own - handed_over * (shared - kept))
             write_vector(terms, layout.BACKGROUND.start, ti.Vector([red, green, blue]))
             write_vector(terms, layout.GAIN.start, gain)
             write_vector(terms, layout.WEIGHTS.start, ti.Vector([l1, l2, ssim]))

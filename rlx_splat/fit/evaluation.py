@@ -9,16 +9,16 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlx_splat.capture import View
+from rlx_splat.capture import Photo, View
 from rlx_splat.checks import finite_array
 from rlx_splat.errors import RlxError
-from rlx_splat.fit.metrics import compare
-from rlx_splat.io.capture.cache import thread_count
+from rlx_splat.io.capture.cache import PhotoCache, thread_count
+from rlx_splat.kernels.devices import use_device
 from rlx_splat.params import RenderParams
 from rlx_splat.rendering import DeviceScene, render, to_device
 from rlx_splat.scene import GaussianScene
 
-_PIXELS_AT_ONCE = 16_000_000  # scoring takes about 200 bytes a pixel
+_PIXELS_AT_ONCE = 32_000_000  # showing a picture takes about 100 bytes a pixel
 
 # Given a view's number, the view, and the render and the photo as (H, W, 3) floats.
 PictureSink = Callable[[int, View, np.ndarray, np.ndarray], None]
@@ -57,29 +57,37 @@ def evaluate(
         raise RlxError("evaluate needs a list of one or more Views, such as capture.split()[1]")
     behind = finite_array("background", background, (3,)).astype(np.float32)
     resident = scene if isinstance(scene, DeviceScene) else to_device(scene, device)
+    device = resident.device if device == "auto" else device
 
-    def score(number: int, view: View, rgba: np.ndarray) -> ViewScore | None:
-        photo = view.load()
+    def show(sink: PictureSink, number: int, photo: Photo, rgba: np.ndarray) -> None:
         taken = photo.pixels / np.float32(255)
-        drawn, expected = rgba[..., :3].clip(0, 1), taken[..., :3] + (1 - taken[..., 3:]) * behind
-        if on_pictures:
-            on_pictures(number, view, drawn, expected)
-        known = np.ones(taken.shape[:2], bool) if photo.mask is None else photo.mask
-        return ViewScore(view.name, *compare(drawn, expected, known)) if known.any() else None
+        expected = taken[..., :3] + (1 - taken[..., 3:]) * behind
+        sink(number, views[number], rgba[..., :3].clip(0, 1), expected)
+
+    from rlx_splat.fit.metrics import compare
 
     largest = max(view.width * view.height for view in views)
     threads = min(thread_count(), max(1, _PIXELS_AT_ONCE // largest))
-    waiting: deque[Future[ViewScore | None]] = deque()
-    results = []
-    with ThreadPoolExecutor(threads, "rlx-splat-scores") as pool:
+    showing: deque[Future[None]] = deque()
+    scores = []
+    with (
+        PhotoCache(views, 5 * largest * (threads + 1)) as photos,
+        ThreadPoolExecutor(threads, "rlx-splat-pictures") as pool,
+    ):
         for number, view in enumerate(views):
+            photos.prefetch(range(number, min(number + threads + 1, len(views))))
             params = RenderParams(view.width, view.height)
-            rgba = render(resident, view.camera, params, behind, device)
-            waiting.append(pool.submit(score, number, view, rgba))
-            if len(waiting) > threads:
-                results.append(waiting.popleft().result())
-        results += [future.result() for future in waiting]
-    scores = [each for each in results if each]
+            rgba = render(resident, view.camera, params, behind, device, on_device=True)
+            photo = photos.get(number)
+            with use_device(device) as held:
+                if found := compare(held, rgba, photo, behind):
+                    scores.append(ViewScore(view.name, *found))
+            if on_pictures:
+                showing.append(pool.submit(show, on_pictures, number, photo, rgba.numpy()))
+            if len(showing) > threads:
+                showing.popleft().result()
+        for future in showing:
+            future.result()
     if not scores:
         raise RlxError("the masks hide every pixel of the photos that are scored")
     return Scores(fmean(s.psnr for s in scores), fmean(s.ssim for s in scores), scores)

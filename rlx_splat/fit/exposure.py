@@ -4,6 +4,7 @@ At first each photo gets the gain that matches the render's brightness to its ow
 leaves no mark on the geometry. But a camera's automatic exposure mostly follows where it points,
 and then it is how the scene looks from there: a new view should show it too. So part-way through,
 the share that neighbouring views predict is handed over to the scene's view-dependent colour.
+Where they predict it well, a photo's small departures from them are handed over too.
 Exposure that jumps at random stays in the gains, which are never exported.
 """
 

@@ -3,19 +3,39 @@
 from functools import lru_cache
 
 import numpy as np
+from scipy import ndimage
 
 from rlx_splat.errors import RlxError
-from rlx_splat.fit.metrics import blur, ssim_with_slopes
 from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.node import FLOAT32, INT32, STATE, Op, Type
 from rlx_splat.ir.ops.splat import splat_inputs
 from rlx_splat.ir.shapes import require
 from rlx_splat.kernels.fit import layout
+from rlx_splat.kernels.fit.layout import SSIM_C1, SSIM_C2, SSIM_RADIUS, SSIM_SIGMA
 from rlx_splat.kernels.fit.loss import photo_loss
 from rlx_splat.kernels.splat.rasterizer import blend_moments
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.runtime.calls import CALLS
 from rlx_splat.runtime.session import Executable
+
+
+def _blur(picture: np.ndarray) -> np.ndarray:
+    """SSIM's window on an (H, W, C) picture, with zeros beyond its edges."""
+    return ndimage.gaussian_filter(
+        picture, SSIM_SIGMA, mode="constant", radius=SSIM_RADIUS, axes=(0, 1)
+    )
+
+
+def ssim_with_slopes(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    """SSIM at each pixel, and its derivatives by the blurred x, x^2 + y^2 and x y."""
+    mean_x, mean_y = _blur(x), _blur(y)
+    squares, product = mean_x**2 + mean_y**2, mean_x * mean_y
+    light, structure = 2 * product + SSIM_C1, 2 * (_blur(x * y) - product) + SSIM_C2
+    energy, spread = squares + SSIM_C1, _blur(x * x + y * y) - squares + SSIM_C2
+    ssim = light * structure / (energy * spread)
+    by_mean = 2 * mean_y * (structure - light) / (energy * spread)
+    by_mean -= 2 * mean_x * ssim * (1 / energy - 1 / spread)
+    return ssim, by_mean, -ssim / spread, 2 * light / (energy * spread)
 
 
 def _loss_type(rgba: Type, photo: Type, terms: Type) -> list[Type]:
@@ -36,7 +56,7 @@ def _loss_reference(rgba: np.ndarray, photo: np.ndarray, terms: np.ndarray) -> l
     totals[layout.LOSS, 0] = (l1 * abs(x - y) + l_ssim * (1 - ssim)).sum()
     totals[layout.SHORTFALL, 0] = (y - x).sum(axis=(0, 1))
     totals[layout.BRIGHTNESS, 0] = x.sum(axis=(0, 1))
-    d_ssim = blur(by_mean) + 2 * x * blur(by_squares) + y * blur(by_product)
+    d_ssim = _blur(by_mean) + 2 * x * _blur(by_squares) + y * _blur(by_product)
     d_x = known * (l1 * np.sign(x - y) + 2 * l2 * (x - y) - l_ssim * d_ssim)
     return [totals, np.dstack([d_x * gain, -d_x @ background]).astype(rgba.dtype)]
 

@@ -31,6 +31,7 @@ class Recipe:
     ssim: float = 0.3
     exposure_rate: float = 0.3
     hand_over_at: float = 0.15  # see exposure.py
+    exposure_slack: float = 0.06
 
     haste: float = 1.0  # multiplies every rate, so that a short fit gets as far
     position_rate: tuple[float, float] = (1e-3, 3e-5)  # times the splat's distance

@@ -128,7 +128,7 @@ class Trainer:
         device.launch(
             begin_step,
             *(self._cameras, self._exposures, self._neighbours, index, shrink, share),
-            *(*background, recipe.l1, between(recipe.l2, time), recipe.ssim),
+            *(recipe.exposure_slack, *background, recipe.l1, between(recipe.l2, time), recipe.ssim),
             *(self._meta, self._terms),
         )
         moments: Any
