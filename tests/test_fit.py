@@ -54,6 +54,7 @@ def test_steps_read_nothing_and_go_back_if_their_lists_did_not_fit(device, monke
         with monkeypatch.context() as patch:
             patch.setattr(held, "software", False)  # such a driver is asked if it cut loops short
             patch.setattr(held.memory, "read", None)
+            patch.setattr(held, "mailbox", lambda post=held.mailbox: (post()[0], None))
             for _ in range(11):
                 roomy.advance(held)
 

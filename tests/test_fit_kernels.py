@@ -90,7 +90,8 @@ def test_scores_match_their_definitions(device):
 
 
 @pytest.mark.parametrize(("size", "margin"), [((37, 53), 5), ((9, 14), 0)])
-def test_scores_of_masked_and_transparent_photos(device, size, margin):
+def test_scores_of_masked_and_transparent_photos(device, size, margin, monkeypatch):
+    monkeypatch.setattr("rlx_splat.kernels.fit.loss._SCORED_AT_ONCE", 700)
     rng = np.random.default_rng(7)
     photo, background = masked_view(rng, *size).load(), (0.2, 0.5, 0.9)
     taken, known = photo.pixels / 255, photo.mask

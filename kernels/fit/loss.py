@@ -17,6 +17,7 @@ from rlx_splat.kernels.fit.views import unpack_pixel
 from rlx_splat.kernels.language import Floats, Ints, Nothing, Ref, Static, Value, ti
 from rlx_splat.kernels.vectors import read_vector
 
+_SCORED_AT_ONCE = 1 << 21  # pixels, which take 72 bytes each
 _STRIP = 4  # rows that a thread blurs down at once, sharing their loads
 _BELL = np.exp(-0.5 * (np.arange(-SSIM_RADIUS, SSIM_RADIUS + 1) / layout.SSIM_SIGMA) ** 2)
 _TAPS = (_BELL / _BELL.sum()).tolist()
@@ -56,10 +57,11 @@ def _lay_out(
     x, y = ti.Vector([0.0] * 3), ti.Vector([0.0] * 3)
     inside = (0 <= row < size.height) & (0 <= column < size.width)
     if inside:
-        word = photo[row * size.width + column]
+        pixel = size.start + row * size.width + column
+        word = photo[pixel]
         if word != layout.UNKNOWN_PIXEL:
             background = read_vector(terms, layout.BACKGROUND.start, 3)
-            drawn = read_vector(rgba, 4 * (row * size.width + column), 4)
+            drawn = read_vector(rgba, 4 * pixel, 4)
             taken = unpack_pixel(word) * (1 / 255)
             y = taken.xyz + (1 - taken.w) * background
             if ti.static(scoring):
@@ -123,7 +125,7 @@ def _photo_loss(
     columns, channel_columns = strips * width, 3 * strips * width
 
     for place in range(places):
-        size = ti.Struct(width=width, height=height, pitch=pitch, plane=plane)
+        size = ti.Struct(start=0, width=width, height=height, pitch=pitch, plane=plane)
         if place < plane:  # noqa: SIM102, as Taichi would evaluate both sides
             if not _lay_out(rgba, photo, terms, size, place, pictures, False):
                 for k in range(9):
@@ -209,30 +211,40 @@ def _score(
     strips: int,
     pictures: Floats,
     blurred: Floats,
+    start: int,
+    own_top: int,
+    own_end: int,
+    inner_top: int,
+    inner_end: int,
     margin: int,
     sums: Floats,
 ) -> Nothing:
-    """For each column of each strip: its squared error, and its SSIM within the margin."""
+    """Score a band of rows from pixel `start`, for each column of each strip.
+
+    Squared errors count in the band's own rows, and SSIM in those of them that are inner.
+    """
     for place in range(plane):
-        size = ti.Struct(width=width, height=height, pitch=pitch, plane=plane)
+        size = ti.Struct(start=start, width=width, height=height, pitch=pitch, plane=plane)
         _lay_out(rgba, photo, background, size, place, pictures, True)
     for place in range(SSIM_RADIUS, 3 * plane - SSIM_RADIUS):
         _blur_across(pictures, plane, place, blurred)
     for thread in range(strips * width):
         top, column = thread // width * _STRIP, thread % width
-        error, alike = 0.0, ti.Vector([0.0] * _STRIP)
+        errors, alike = ti.Vector([0.0] * _STRIP), ti.Vector([0.0] * _STRIP)
         for channel in range(3):
             first = channel * plane + (top + SSIM_RADIUS) * pitch + column + SSIM_RADIUS
             ssim, _, _, _ = _ssim(blurred, first, plane, pitch)
             alike += ssim
             for k in ti.static(range(_STRIP)):
                 at = first + k * pitch
-                error += (pictures[at] - pictures[3 * plane + at]) ** 2
-        counted = 0.0
+                errors[k] += (pictures[at] - pictures[3 * plane + at]) ** 2
+        error, counted = 0.0, 0.0
         for k in ti.static(range(_STRIP)):
-            if (margin <= top + k < height - margin) & (margin <= column < width - margin):
-                known = photo[(top + k) * width + column] != layout.UNKNOWN_PIXEL
-                counted += ti.select(known, alike[k], 0.0)
+            if own_top <= top + k < own_end:
+                known = photo[start + (top + k) * width + column] != layout.UNKNOWN_PIXEL
+                inner = (inner_top <= top + k < inner_end) & (margin <= column < width - margin)
+                error += errors[k]
+                counted += ti.select(known & inner, alike[k], 0.0)
         sums[thread], sums[strips * width + thread] = error, counted
 
 
@@ -244,8 +256,7 @@ class _Planes(NamedTuple):
     strips: int
 
 
-def _planes(photo: DeviceArray) -> _Planes:
-    height, width = photo.shape
+def _planes(height: int, width: int) -> _Planes:
     strips, pitch = -(-height // _STRIP), width + 2 * SSIM_RADIUS
     return _Planes(width, height, pitch, pitch * (strips * _STRIP + 2 * SSIM_RADIUS), strips)
 
@@ -254,7 +265,7 @@ def photo_loss(
     device: Device, rgba: DeviceArray, photo: DeviceArray, terms: DeviceArray
 ) -> tuple[DeviceArray, DeviceArray]:
     """The totals, and the loss's gradient by `rgba`, which was rendered over black."""
-    size = _planes(photo)
+    size = _planes(*photo.shape)
     scratch = [device.empty((count, size.plane)) for count in (6, 12, 9)]
     parts = TOTAL_PARTS * (1 if device.is_gpu else 3 * size.strips * size.width // TOTAL_PARTS + 1)
     totals, d_rgba = device.empty((TOTAL_ROWS, parts)), device.empty(rgba.shape)
@@ -271,8 +282,17 @@ def score_sums(
 
     `rgba` was rendered over the background, and is clipped.
     """
-    size = _planes(photo)
-    scratch = [device.empty((count, size.plane)) for count in (6, 12)]
-    sums = device.empty((2, size.strips * size.width))
-    device.launch(_score, rgba, photo, background, *size, *scratch, margin, sums)
-    return sums.numpy().sum(axis=1, dtype=np.float64).tolist()
+    height, width = photo.shape
+    band, totals = max(1, _SCORED_AT_ONCE // width), np.zeros(2)
+    for top in range(0, height, band):
+        end = min(top + band, height)
+        first = max(top - SSIM_RADIUS, 0)
+        size = _planes(min(end + SSIM_RADIUS, height) - first, width)
+        scratch = [device.empty((count, size.plane)) for count in (6, 12)]
+        sums = device.empty((2, size.strips * width))
+        rows = [row - first for row in (top, end, margin, height - margin)]
+        device.launch(
+            _score, rgba, photo, background, *size, *scratch, first * width, *rows, margin, sums
+        )
+        totals += sums.numpy().sum(axis=1, dtype=np.float64)
+    return totals.tolist()

@@ -28,4 +28,5 @@ def compare(
         return None
     words, behind = device.borrow(pack_photo(photo)), device.borrow(background)
     error, ssim = score_sums(device, rgba, words, behind, SSIM_RADIUS if inner else 0)
-    return -10 * math.log10(max(error / (3 * known), _LEAST_ERROR)), ssim / (3 * (inner or known))
+    psnr = -10 * math.log10(max(error / (3 * known), _LEAST_ERROR))
+    return psnr, float(ssim / (3 * (inner or known)))
