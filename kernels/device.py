@@ -44,6 +44,10 @@ def _start_taichi(name: str) -> None:
                 # shared-memory accesses as if no other thread could see them.
                 advanced_optimization=False,
                 cpu_max_num_threads=_cores(),
+                # Threads take blocks of a loop as they come free. Taichi would otherwise ignore
+                # `block_dim`, and give any loop of up to 512 iterations to one thread.
+                make_cpu_multithreading_loop=False,
+                default_cpu_block_dim=512,
                 unrolling_limit=0,
             )
     except RuntimeError as error:

@@ -20,7 +20,7 @@ with warnings.catch_warnings():
     CASES = [case for case in load_model_tests(kind="node") if backend.is_compatible(case.model)]
 
 # These write LogSoftmax out as Log(ReduceSum(...)), and then expect 3e-8 from log(1 + 3e-8).
-BEYOND_FLOAT32 = re.compile(r"test_logsoftmax_small_log_probability.*_expanded")
+BEYOND_FLOAT32 = re.compile(r"test_logsoftmax_small_log_probability.*_expanded(_ver18)?$")
 BY_OP = {}
 for _case in CASES:
     if not BEYOND_FLOAT32.match(_case.name):

@@ -20,6 +20,7 @@ from rlx_splat.kernels.language import (
 )
 from rlx_splat.kernels.splat import blending, coverage, view
 from rlx_splat.kernels.splat.layout import (
+    D_BACKGROUND,
     END,
     START,
     STRIPS,
@@ -32,11 +33,13 @@ from rlx_splat.kernels.splat.layout import (
     moments_place,
     read_record,
 )
-from rlx_splat.kernels.vectors import nonzero, read_vector, write_vector
+from rlx_splat.kernels.vectors import read_vector, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _TILES = STRIPS * TILES_PER_STRIP
 _BATCH = 64  # list entries between looks at whether a tile has stopped
+# Each thread that adds moments up owns a range of splats, and looks through all lists for them.
+_SPLATS_PER_OWNER, _MOST_OWNERS = 1 << 15, 8
 
 
 @compile_time
@@ -173,6 +176,42 @@ def blend(
                             depth[place] = z
 
 
+@ti.func
+def _add_shares(
+    moments: Ref,
+    spacing: int,
+    first: int,
+    end: int,
+    shares: Ref,
+    bins: Ref,
+    bin_count: int,
+    lists: Ref,
+    variant: Static,
+) -> None:
+    """Set the moments of the splats from `first` to `end`, which no other thread touches."""
+    size = ti.static(moment_count(variant))
+    for splat in range(first, end):
+        write_vector(moments, moments_place(splat, spacing, variant), ti.Vector([0.0] * size))
+    for index in range(bin_count):
+        for entry in range(bins[bin_field(index, START)], bins[bin_field(index, END)]):
+            splat = listed_splat(lists[entry])
+            if (first <= splat) & (splat < end):
+                place = moments_place(splat, spacing, variant)
+                share = read_vector(shares, entry * size, size)
+                write_vector(moments, place, read_vector(moments, place, size) + share)
+
+
+@ti.func
+def _start_d_meta(d_meta: Ref, bins: Ref, bin_count: int) -> None:
+    d_background = ti.Vector([0.0, 0.0, 0.0])
+    for index in range(bin_count):
+        for k in ti.static(range(3)):
+            d_background[k] += ti.bit_cast(bins[bin_field(index, D_BACKGROUND + k)], ti.f32)
+    for item in range(META_SIZE):
+        d_meta[item] = 0.0
+    write_vector(d_meta, BACKGROUND.start, d_background)
+
+
 @ti.kernel
 def blend_backward(
     records: Longs,
@@ -191,12 +230,11 @@ def blend_backward(
     marks: Ints,
     shares: Floats,
 ) -> Nothing:
-    """`marks` is the forward's. `shares` gathers each entry's moments, to save on atomics."""
+    """`marks` is the forward's. `shares` gathers each entry's moments.
+
+    Those are then added up in the order of the lists, so gradients repeat bit for bit.
+    """
     size = ti.static(moment_count(variant))
-    for item in range(META_SIZE):
-        d_meta[item] = 0.0
-    for item in range(count):
-        write_vector(moments, moments_place(item, spacing, variant), ti.Vector([0.0] * size))
     ti.loop_config(block_dim=1)
     for index in range(view.read_settings(packed).bin_count):
         settings = view.read_settings(packed)
@@ -239,10 +277,13 @@ def blend_backward(
                     sums += read_vector(shares, entry * size, size)
                     write_vector(shares, entry * size, sums)
                 first = _next_batch(first, end, column, state, settings, variant)
-        for entry in range(start, end):
-            place = moments_place(listed_splat(lists[entry]), spacing, variant)
-            for k in range(size):
-                if nonzero(shares[entry * size + k]):
-                    ti.atomic_add(moments[place + k], shares[entry * size + k])
         for k in ti.static(range(3)):
-            ti.atomic_add(d_meta[BACKGROUND.start + k], d_background[k])
+            bins[bin_field(index, D_BACKGROUND + k)] = ti.bit_cast(d_background[k], ti.i32)
+    owners = ti.min(count // _SPLATS_PER_OWNER + 1, _MOST_OWNERS)
+    ti.loop_config(block_dim=1)
+    for owner in range(owners):
+        bin_count, run = view.read_settings(packed).bin_count, count // owners + 1
+        first, end = owner * run, ti.min(owner * run + run, count)
+        _add_shares(moments, spacing, first, end, shares, bins, bin_count, lists, variant)
+        if owner == 0:
+            _start_d_meta(d_meta, bins, bin_count)

@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, Words, ti
+from rlx_splat.kernels.arrays import DeviceArray
+from rlx_splat.kernels.device import Device
+from rlx_splat.kernels.language import (
+    Floats,
+    Ints,
+    Longs,
+    Nothing,
+    Ref,
+    Static,
+    Words,
+    compile_time,
+    ti,
+)
 from rlx_splat.kernels.splat import coverage, listing, projection, projection_backward, view
 from rlx_splat.kernels.splat.layout import (
     BIN_ROW,
@@ -16,6 +28,11 @@ from rlx_splat.kernels.splat.layout import (
 from rlx_splat.kernels.vectors import write_long, write_pairs, write_vector
 
 _RUN = 512
+
+
+@compile_time
+def _run_count(count: int) -> int:
+    return (count + _RUN - 1) // _RUN
 
 
 @ti.kernel
@@ -39,7 +56,7 @@ def project(
         for item in range(bin_field(view.read_settings(packed).bin_count, 0)):
             bins[item] = 0
     ti.loop_config(block_dim=1)
-    for run in range((count + _RUN - 1) // _RUN):
+    for run in range(_run_count(count)):
         camera, settings = view.read_camera(meta), view.read_settings(packed)
         for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
             splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
@@ -75,7 +92,7 @@ def emit(
     entries: Longs,
 ) -> Nothing:
     ti.loop_config(block_dim=1)
-    for run in range((count + _RUN - 1) // _RUN):
+    for run in range(_run_count(count)):
         settings = view.read_settings(packed)
         for index in range(run * _RUN, ti.min(run * _RUN + _RUN, count)):
             box, key = listing.read_box(boxes, index)
@@ -107,6 +124,10 @@ def _store_harmonics(d_sh: Ref, index: int, gradient: Ref, shading: Static) -> N
         write_vector(d_sh, index * size, row)
 
 
+def room_for_cameras(device: Device, count: int) -> DeviceArray:
+    return device.empty((_run_count(count), view.CAMERA_GRADIENTS))
+
+
 @ti.kernel
 def project_backward(
     positions: Floats,
@@ -130,9 +151,11 @@ def project_backward(
     d_sh_coeffs: Words,
     d_meta: Floats,
     d_screen: Floats,
+    d_cameras: Floats,
 ) -> Nothing:
+    """Each run leaves its share of the camera's gradient in `d_cameras`, to be added in order."""
     ti.loop_config(block_dim=1)
-    for run in range((count + _RUN - 1) // _RUN):
+    for run in range(_run_count(count)):
         camera, settings = view.read_camera(meta), view.read_settings(packed)
         d_camera = ti.Vector([0.0] * view.CAMERA_GRADIENTS)
         end = ti.min(run * _RUN + _RUN, count)
@@ -167,5 +190,10 @@ def project_backward(
                 write_vector(d_screen, 4 * index, gradient.screen)
             if ti.static(shading.stored):
                 _store_harmonics(d_sh_coeffs, index, gradient, shading)
-        for k in ti.static(range(view.CAMERA_GRADIENTS)):
-            ti.atomic_add(d_meta[view.camera_gradient_slot(k)], d_camera[k])
+        write_vector(d_cameras, run * view.CAMERA_GRADIENTS, d_camera)
+    ti.loop_config(serialize=True)
+    for k in range(view.CAMERA_GRADIENTS):
+        total = 0.0
+        for run in range(_run_count(count)):
+            total += d_cameras[run * view.CAMERA_GRADIENTS + k]
+        d_meta[view.camera_gradient_slot(k)] = total

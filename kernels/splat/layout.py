@@ -43,6 +43,7 @@ START = 1
 PARTS = 2  # how many jobs sort the list
 LONGEST = 3  # row k holds the bin with roughly the k-th longest list
 STEP = 4  # counts the large splats; see `count_box`
+D_BACKGROUND = 5  # on the CPU, three floats: the bin's share of the background's gradient
 
 
 @ti.func

@@ -299,5 +299,6 @@ def rasterize_backward(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
         *(*as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),
         *(setup.shading, variant, moments, spacing, *as_words(gradients, setup)),
+        *([] if device.is_gpu else [cpu_project.room_for_cameras(device, setup.count)]),
     )
     return tuple(gradients[: 7 + screen])

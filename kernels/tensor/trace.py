@@ -19,12 +19,11 @@ from rlx_splat.kernels.tensor.scalars import COMPUTED_AS, STORED_AS, Expr, hold
 from rlx_splat.kernels.tensor.source import call_function
 from rlx_splat.kernels.tensor.stage import Axis, Store
 from rlx_splat.kernels.tensor.terms import FLOAT, TRUE, Term
-from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, symbol, terms_of
+from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, terms_of
 
 MOST_ELEMENTS = 1 << 30
 _HUGE = 1000
 _MASK = "mask.0"  # where this is known and zero, loads read the first element instead
-_CPU_GRAIN = 512  # Taichi gives a CPU thread at least this many iterations
 
 
 def _builder() -> Any:
@@ -173,19 +172,15 @@ class Trace:
                 trace.known[axis.name] = position
                 work(trace)
 
-        ti.loop_config(serialize=workers == 1)
-        with self._range((workers - 1) * _CPU_GRAIN + 1) as self.known["turn.0"]:
-            turn = symbol("turn.0")
-            with self.when(terms.at_least(0, turn % _CPU_GRAIN)):
-                # LLVM must not know the bounds. It would write many small stages out as one
-                # block of code, on which its back end can work for ever.
-                worker = self.known["worker.0"] = (
-                    self.index(turn // _CPU_GRAIN) + self._hidden_zero()
-                )
-                if apart:
-                    self.apart(apart, each_worker, **{"worker.0": worker})
-                else:
-                    each_worker(self)
+        ti.loop_config(serialize=workers == 1, block_dim=1)
+        with self._range(workers) as number:
+            # LLVM must not know the bounds. It would write many small stages out as one block of
+            # code, on which its back end can work for ever.
+            worker = self.known["worker.0"] = number + self._hidden_zero()
+            if apart:
+                self.apart(apart, each_worker, **{"worker.0": worker})
+            else:
+                each_worker(self)
 
     def index(self, dim: Dim) -> Value:
         """An index expression. Its leading terms are shared with others that begin alike."""
