@@ -9,7 +9,6 @@ from rlx_splat.kernels.cuda_driver import wake_in_background
 
 _ON_A_DEVICE = ("demo", "render", "fit", "eval", "view", "devices")
 _NOT_FOR_CUDA = ("cpu", "vulkan", "metal", "-h", "--help")
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # starting makes about this many, nearly all to keep
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _tune_process(arguments: Sequence[str]) -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # which spares the last collection
     # This is before the arguments are parsed, and a wrong guess costs only a little time.
     on_a_device = bool(arguments) and arguments[0] in _ON_A_DEVICE
