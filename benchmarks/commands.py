@@ -17,13 +17,14 @@ from files import random_scene
 import rlx_splat as rs
 
 LARGE = 1_000_000
+RENDER = "render SCENE -o out.png"
 COMMANDS = [
     "--help",
     "devices",
     "info SCENE",
     "convert SCENE out.compressed.ply --overwrite",
     "convert SCENE out.spz --overwrite",
-    "render SCENE -o out.png",
+    RENDER,
     "render SCENE -o frames --orbit 60",
     "render SCENE -o out.gif --orbit 60",
     *["render SCENE -o out.mp4 --orbit 60"] * bool(find_spec("imageio_ffmpeg")),
@@ -53,18 +54,19 @@ def main() -> None:
         scenes = options.scene.absolute(), Path(folder, "large.ply")
         rs.save_scene(random_scene(LARGE), scenes[1])
 
-        def row(label: str, command: str, repeats: int) -> None:
+        def run(command: str, scene: Path) -> float:
             words = command.split() + ["--device", options.device] * command.startswith("render")
-            times = []
-            for scene in scenes[: 1 + ("SCENE" in words)]:
-                arguments = [str(scene) if word == "SCENE" else word for word in words]
-                times.append(min(seconds(arguments, folder) for _ in range(repeats)))
-            print(f"| {label} | {' | '.join(f'{each:.2f}' for each in times)} |", flush=True)
+            return seconds([str(scene) if word == "SCENE" else word for word in words], folder)
 
+        cold, _ = (run(RENDER, scene) for scene in scenes)
         print(f"| `rlx-splat` | {options.scene.name} | {LARGE:,} splats |\n|---|---:|---:|")
-        row("A first render, which compiles kernels", "render SCENE -o out.png", 1)
+        print(f"| `{RENDER}`, with a cold cache | {cold:.2f} |")
         for command in COMMANDS:
-            row(f"`{command}`", command, options.repeats)
+            times = [
+                min(run(command, scene) for _ in range(options.repeats))
+                for scene in scenes[: 1 + ("SCENE" in command)]
+            ]
+            print(f"| `{command}` | {' | '.join(f'{each:.2f}' for each in times)} |", flush=True)
 
 
 if __name__ == "__main__":

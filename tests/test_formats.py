@@ -50,6 +50,17 @@ def test_round_trip(tmp_path, suffix, seed, count):
     assert loaded.antialiased == scene.antialiased
 
 
+@pytest.mark.parametrize("suffix", [".compressed.ply", ".spz"])
+def test_packing_in_pieces_changes_nothing(tmp_path, monkeypatch, suffix):
+    scene = random_scene(2049, 3, 0)
+    whole = saved_and_loaded(scene, tmp_path / f"whole{suffix}")
+    monkeypatch.setattr("rlx_splat.io.compressed_ply._BLOCK", 512)
+    monkeypatch.setattr("rlx_splat.io.spz._WRITE_STEP", 1000)
+    pieces = saved_and_loaded(scene, tmp_path / f"pieces{suffix}")
+    for found, expected in zip(pieces.arrays(), whole.arrays(), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize(
     ("suffix", "array", "value", "loss"),
     [

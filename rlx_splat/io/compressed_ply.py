@@ -7,9 +7,11 @@ import numpy as np
 from rlx_splat.errors import RlxError
 from rlx_splat.io import packing, splat_ply, splats
 from rlx_splat.io.ply import Ply, columns, from_columns, property_names, write_ply
+from rlx_splat.io.threads import map_ahead
 from rlx_splat.scene import GaussianScene
 
 CHUNK = 256
+_BLOCK = 128 * CHUNK  # splats that one thread encodes at a time
 
 _POSITION = ("x", "y", "z")
 _SCALE = ("scale_x", "scale_y", "scale_z")
@@ -37,17 +39,12 @@ def decode(ply: Ply) -> GaussianScene:
     if "chunk" not in ply or len(ply["chunk"]) != chunk_count:
         raise RlxError(f"its {len(rows):,} compressed splats need {chunk_count:,} chunk rows")
     chunks = ply["chunk"]
-
-    def fractions(name: str, widths: tuple[int, ...]) -> np.ndarray:
-        fields = packing.split_bits(rows[name], widths).astype(np.float32)
-        return fields / packing.bit_tops(widths).astype(np.float32)
-
     rotation = packing.split_bits(rows["packed_rotation"], _ROTATION_BITS)
-    rgba = fractions("packed_color", _COLOR_BITS)
+    rgba = _fractions(rows["packed_color"], _COLOR_BITS)
     has_color_bounds = "min_r" in property_names(chunks)  # older files store colours as they are
     return GaussianScene(
-        _within_bounds(chunks, _POSITION, fractions("packed_position", _VECTOR_BITS)),
-        _within_bounds(chunks, _SCALE, fractions("packed_scale", _VECTOR_BITS)),
+        _positions(ply),
+        _within_bounds(chunks, _SCALE, _fractions(rows["packed_scale"], _VECTOR_BITS)),
         packing.from_smallest_three(rotation[:, 0], rotation[:, 1:] / 511.5 - 1),
         rgba[:, 3],
         _within_bounds(chunks, _COLOR, rgba[:, :3]) if has_color_bounds else rgba[:, :3],
@@ -55,6 +52,16 @@ def decode(ply: Ply) -> GaussianScene:
         antialiased=splat_ply.is_antialiased(ply.comments),
         viewpoint=splat_ply.stored_viewpoint(ply.comments),
     )
+
+
+def _positions(ply: Ply) -> np.ndarray:
+    fractions = _fractions(ply["vertex"]["packed_position"], _VECTOR_BITS)
+    return _within_bounds(ply["chunk"], _POSITION, fractions)
+
+
+def _fractions(words: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
+    fields = packing.split_bits(words, widths).astype(np.float32)
+    return fields / packing.bit_tops(widths).astype(np.float32)
 
 
 def _within_bounds(chunks: np.ndarray, axes: tuple[str, ...], fractions: np.ndarray) -> np.ndarray:
@@ -76,10 +83,28 @@ def _decode_sh(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def write(scene: GaussianScene, file: BinaryIO) -> list[str]:
-    scene = scene.select(_compact_order(scene.positions))
-    positions = packing.world_positions(scene).astype(np.float32)
-    scales = np.maximum(scene.scales, np.float32(np.log(packing.typical_size(scene)) - _THINNEST))
+    order = _compact_order(scene.positions)
+    thinnest = np.float32(np.log(packing.typical_size(scene)) - _THINNEST)
+    stored = np.empty_like(scene.positions)
 
+    def encode(block: np.ndarray) -> Ply:
+        with np.errstate(all="ignore"):
+            part = _encode(scene.select(block), thinnest)
+            stored[block] = _positions(part)
+        return part
+
+    parts = list(map_ahead(encode, np.split(order, range(_BLOCK, len(order), _BLOCK))))
+    elements = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    losses = packing.position_losses(scene, stored)
+    rest = scene.sh_coeffs[:, 1:]
+    losses += packing.clipping_losses("SH coefficients", rest, -_SH_LIMIT, _SH_LIMIT)
+    write_ply(file, Ply(elements, splat_ply.scene_comments(scene)))
+    return losses
+
+
+def _encode(scene: GaussianScene, thinnest: np.float32) -> Ply:
+    positions = packing.world_positions(scene).astype(np.float32)
+    scales = np.maximum(scene.scales, thinnest)
     bounds: dict[str, np.ndarray] = {}
     position_levels = _quantise(positions, _POSITION, _VECTOR_BITS, bounds)
     scale_levels = _quantise(scales, _SCALE, _VECTOR_BITS, bounds)
@@ -93,17 +118,13 @@ def write(scene: GaussianScene, file: BinaryIO) -> list[str]:
         packing.join_bits(scale_levels, _VECTOR_BITS),
         packing.join_bits(rgba, _COLOR_BITS),
     )
-    ply = Ply(comments=splat_ply.scene_comments(scene))
+    ply = Ply()
     ply["chunk"] = from_columns(bounds)
     ply["vertex"] = from_columns(dict(zip(_PACKED, words, strict=True)))
-    losses = packing.position_losses(scene, decode(ply).positions)
     if scene.sh_degree:
-        rest = scene.sh_coeffs[:, 1:]
-        levels = packing.to_levels(rest, scale=128 / _SH_LIMIT, offset=127.5)
+        levels = packing.to_levels(scene.sh_coeffs[:, 1:], scale=128 / _SH_LIMIT, offset=127.5)
         ply["sh"] = from_columns(splat_ply.rest_columns(levels))
-        losses += packing.clipping_losses("SH coefficients", rest, -_SH_LIMIT, _SH_LIMIT)
-    write_ply(file, ply)
-    return losses
+    return ply
 
 
 def _per_chunk(reduce: np.ufunc, values: np.ndarray) -> np.ndarray:

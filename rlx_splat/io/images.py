@@ -1,10 +1,7 @@
 """Writing pictures."""
 
 import io
-import os
-from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,6 +10,7 @@ from numpy.typing import ArrayLike
 from rlx_splat.checks import real_array
 from rlx_splat.errors import RlxError
 from rlx_splat.io.files import PathLike, as_path, atomic_write
+from rlx_splat.io.threads import map_ahead
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     ".png": {"format": "PNG", "compress_level": 3},
@@ -25,7 +23,6 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 IMAGE_SUFFIXES = tuple(_OPTIONS)
 OPAQUE_SUFFIXES = (".jpg", ".jpeg")
-_MOST_ENCODERS = 8
 
 
 def to_bytes(image: ArrayLike) -> np.ndarray:
@@ -71,12 +68,4 @@ def write_image(path: PathLike, array: ArrayLike) -> None:
 
 def write_images(paths: Iterable[PathLike], arrays: Iterable[ArrayLike]) -> None:
     """`write_image` for each pair, several at a time: encoding takes far longer than a render."""
-    workers = min(os.cpu_count() or 1, _MOST_ENCODERS)
-    pending: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for path, array in zip(paths, arrays, strict=True):
-            pending.append(pool.submit(write_image, path, array))
-            if len(pending) > workers:
-                pending.popleft().result()
-        for each in pending:
-            each.result()
+    list(map_ahead(lambda pair: write_image(*pair), zip(paths, arrays, strict=True)))

@@ -15,11 +15,13 @@ import numpy as np
 from rlx_splat.errors import RlxError
 from rlx_splat.io import packing, splats
 from rlx_splat.io.files import open_to_read
+from rlx_splat.io.threads import map_ahead
 from rlx_splat.scene import GaussianScene
 
 _MAGIC = b"NGSP"
 _GZIP_MAGIC = b"\x1f\x8b"
-_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+_GZIP_HEADER = _GZIP_MAGIC + b"\x08\0\0\0\0\0\0\xff"  # deflated, with no name, date or system
+_LAST_DEFLATE_BLOCK = b"\x03\0"  # an empty one
 _HEADER = struct.Struct("<4sIIBBBB")
 _PLAIN_HEADER_BYTES = 32
 _ANTIALIASED, _HAS_EXTENSIONS = 1, 2
@@ -31,6 +33,7 @@ _LOG_SCALE_RANGE = (-10, 255 / 16 - 10)
 _ROTATION_BITS = (2, 10, 10, 10)
 _POSITION_TOP = (1 << 23) - 1
 _READ_STEP = 1 << 24
+_WRITE_STEP = 1 << 20
 
 # The axes in which each SH basis function after the first is odd.
 _ODD_AXES = ("y", "z", "x", "xy", "yz", "", "xz", "", "y", "xyz", "y", "z", "x", "z", "x")
@@ -222,13 +225,30 @@ def write(scene: GaussianScene, file: BinaryIO) -> list[str]:
         packing.to_levels(rest, scale=128 * sh_signs[: rest.shape[1]], offset=128),
     )
     flags = _ANTIALIASED if scene.antialiased else 0
-    # Quantised splats have few repeats to search for: runs alone are faster, and pack as tightly.
-    packer = zlib.compressobj(wbits=_GZIP_WINDOW, strategy=zlib.Z_RLE)
     header = _HEADER.pack(_MAGIC, 3, len(scene), scene.sh_degree, bits, flags, 0)
-    for data in (header, *(each.tobytes() for each in streams)):
-        file.write(packer.compress(data))
-    file.write(packer.flush())
+    _write_gzip(file, [header, *(each.tobytes() for each in streams)])
     return losses
+
+
+def _write_gzip(file: BinaryIO, parts: list[bytes]) -> None:
+    """One gzip member, as some readers stop after the first, packed in pieces side by side."""
+
+    def deflate(piece: memoryview) -> bytes:
+        # Quantised splats have few repeats to look for: runs alone are faster, and as tight.
+        packer = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)
+        return packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+    pieces = [
+        memoryview(part)[start : start + _WRITE_STEP]
+        for part in parts
+        for start in range(0, len(part), _WRITE_STEP)
+    ]
+    file.write(_GZIP_HEADER)
+    checksum = 0
+    for piece, packed in zip(pieces, map_ahead(deflate, pieces), strict=True):
+        checksum = zlib.crc32(piece, checksum)
+        file.write(packed)
+    file.write(_LAST_DEFLATE_BLOCK + struct.pack("<II", checksum, sum(map(len, parts)) % 2**32))
 
 
 def _fractional_bits(scene: GaussianScene, reach: float) -> int:

@@ -15,6 +15,7 @@ from rlx_splat.checks import check_real
 from rlx_splat.errors import RlxError
 from rlx_splat.io.files import PathLike, as_path, atomic_write
 from rlx_splat.io.images import to_bytes
+from rlx_splat.io.threads import map_ahead
 
 VIDEO_SUFFIXES = (".gif", ".mp4")
 MAX_GIF_PIXELS = 1 << 29  # over all frames, as the encoder holds them in memory
@@ -51,7 +52,7 @@ def _checked_frames(
     frames: Iterable[ArrayLike], path: PathLike, fps: float
 ) -> Iterator[np.ndarray]:
     shape = None
-    for count, frame in enumerate(map(to_bytes, frames), 1):
+    for count, frame in enumerate(map_ahead(to_bytes, frames), 1):
         rgb = np.dstack([frame] * 3) if frame.ndim == 2 else frame
         shape = shape or rgb.shape
         if rgb.shape != shape or shape[2:] != (3,) or not rgb.size:
