@@ -4,7 +4,9 @@ Taichi files a kernel under a hash of its traced body, so a hit still costs the 
 works that key out only once for each kernel object. So a kernel starts as one empty `if`, whose
 condition is its fingerprint, and is looked up like that. The condition has no type yet, so a miss
 fails to compile, and stores nothing. Then the real body is traced into the same object, and is
-stored under the same key. Taichi alone reads, checks, locks and trims the files.
+stored under the same key. Taichi alone reads, checks, locks and trims those files.
+
+On CUDA the same fingerprint first looks for the kernel's PTX, which runs without Taichi.
 """
 
 import os

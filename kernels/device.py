@@ -5,6 +5,8 @@ import contextlib
 import io
 import math
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +26,8 @@ from rlx_splat.kernels.shader_memory import ShaderMemory
 MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
 _LONG = np.dtype(np.int64)
 _LONGEST_LOCK_SECONDS = 600
+
+_spare_folders: list[str] = []
 
 
 def _cores() -> int:
@@ -57,9 +61,16 @@ def _start_taichi(name: str) -> None:
             os.environ["TI_ARCH"] = overruling
 
 
-def _drop_dead_lock() -> None:
-    """A process that is killed as it holds the cache's lock would turn the cache off for good."""
-    lock = os.path.join(ti.lang.impl.current_cfg().offline_cache_file_path, "ticache.lock")
+def _prepare_cache() -> None:
+    config = ti.lang.impl.current_cfg()
+    try:
+        os.makedirs(config.offline_cache_file_path, exist_ok=True)
+    except OSError:  # Taichi would fail as its runtime ends, even with the cache turned off
+        with contextlib.suppress(OSError):
+            config.offline_cache_file_path = tempfile.mkdtemp()
+            _spare_folders.append(config.offline_cache_file_path)
+    # A process that is killed as it holds the cache's lock would turn the cache off for good.
+    lock = os.path.join(config.offline_cache_file_path, "ticache.lock")
     with contextlib.suppress(OSError):
         if time.time() - os.path.getmtime(lock) > _LONGEST_LOCK_SECONDS:
             os.remove(lock)
@@ -71,6 +82,8 @@ def _save_kernel_cache() -> None:
     if RUNTIME_LOCK.acquire(timeout=5):  # a daemon thread may be rendering
         ti.reset()
         RUNTIME_LOCK.release()
+    for folder in _spare_folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Device:
@@ -78,7 +91,7 @@ class Device:
 
     def __init__(self, name: str, software: bool) -> None:
         _start_taichi(name)
-        _drop_dead_lock()
+        _prepare_cache()
         self.name = name
         self.is_gpu = name != "cpu"
         self.software = software

@@ -2,6 +2,8 @@
 
 import inspect
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # ti.init would otherwise contact Taichi's server
@@ -47,6 +49,18 @@ def compile_time(function: _Function) -> _Function:
     """Mark plain Python that kernels call while they compile, so that Taichi does not warn."""
     vars(function)["_is_wrapped_kernel"] = False
     return function
+
+
+@contextmanager
+def setting(name: str, value: Any) -> Iterator[None]:
+    """One of Taichi's settings, changed for a while."""
+    settings = ti.lang.impl.current_cfg()
+    usual = getattr(settings, name)
+    setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        setattr(settings, name, usual)
 
 
 __all__ = ["Floats", "Ints", "Longs", "Nothing", "Ref", "Static", "Value", "compile_time", "ti"]

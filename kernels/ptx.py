@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlx_splat.kernels.language import ti
+from rlx_splat.kernels.language import setting, ti
 
 _MOST_FILES = 4000  # of about 20 kB
 _CLONE_FS = 0x200
@@ -74,16 +74,14 @@ def run_inside(folder: str, work: Callable[[], None]) -> bool:
 
 
 def launch_and_capture(program: Any, source: Any, first_launch: Callable[[], None]) -> Ptx | None:
-    """Make a kernel's first launch, at which Taichi will print its PTX, but only to the working
-    directory. None if that cannot be had, or if the kernel could not run without Taichi.
+    """Make a kernel's first launch, which is when Taichi can print its PTX.
+
+    None if that cannot be had, or if the kernel could not run without Taichi.
     """
 
     def printing() -> None:
-        program.config().print_kernel_asm = True
-        try:
+        with setting("print_kernel_asm", True):
             first_launch()
-        finally:
-            program.config().print_kernel_asm = False
 
     with contextlib.ExitStack() as stack:
         try:

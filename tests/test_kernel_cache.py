@@ -28,6 +28,14 @@ def test_a_plain_script_fills_the_cache_for_the_next(device, python, tmp_path):
         assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_a_cache_that_cannot_be_made_is_no_error(device, python, tmp_path):
+    (tmp_path / "file").touch()
+    script = SCRIPT.format(device) + SCRIPT.format("cpu")
+    result = python("-c", script, TI_OFFLINE_CACHE_FILE_PATH="file/cache", TMPDIR=str(tmp_path))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert os.listdir(tmp_path) == ["file"]
+
+
 PROBE = """
 from rlx_splat.kernels import probe_parts
 from rlx_splat.kernels.language import Ints, Nothing, Static, ti

@@ -9,8 +9,8 @@ import numpy as np
 
 from rlx_splat.kernels.device import Device
 from rlx_splat.kernels.fingerprint import describe
-from rlx_splat.kernels.language import Value, ti
-from rlx_splat.kernels.tensor.source import function_of, setting
+from rlx_splat.kernels.language import Value, setting, ti
+from rlx_splat.kernels.tensor.source import function_of
 from rlx_splat.kernels.tensor.stage import Stage
 from rlx_splat.kernels.tensor.trace import Trace, array_kind
 

@@ -2,8 +2,7 @@
 
 import hashlib
 import linecache
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from rlx_splat import symbolic
 from rlx_splat.kernels import lanes
-from rlx_splat.kernels.language import Value, compile_time, ti
+from rlx_splat.kernels.language import Value, compile_time, setting, ti
 
 _serial_numbers = count()
 
@@ -29,18 +28,6 @@ def function_of(name: str, kinds: Sequence[Any], emit: Callable[[Sequence[Value]
     scope: dict[str, Any] = {"kinds": kinds, "emit": compile_time(lambda *given: emit(given))}
     exec(compile(source, filename, "exec"), scope)
     return scope[name]
-
-
-@contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    """One of Taichi's settings, changed for a while."""
-    settings = ti.lang.impl.current_cfg()
-    usual = getattr(settings, name)
-    setattr(settings, name, value)
-    try:
-        yield
-    finally:
-        setattr(settings, name, usual)
 
 
 @cache
