@@ -8,7 +8,7 @@ items, and an ordinary stage joins those.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product as combinations
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from rlx_splat.kernels.tensor import terms
@@ -33,13 +33,14 @@ _MOST_STAGES = 64
 _LEAST_PRODUCTS = 1 << 20  # fewer are not worth the longer compile
 # A copy in or out moves one lane at a time. It takes this many products to make up for it, and
 # fewer in a convolution, which would have to write its windows out for BLAS.
-_PRODUCTS_PER_COPY, _WINDOWED_PER_COPY = 64, 4
+_PRODUCTS_PER_COPY, _WINDOWED_PER_COPY = 64, 8
 _PRODUCTS_PER_WORKER = 1 << 22
+_LONG_WAIT = 1 << 26  # products; for fewer, idle cores cost less than waking them for each stage
 _WIDE = 64  # BLAS is faster for matrices that are this wide in every direction
 _LONGEST_SUM = 1 << 14  # longer serial sums lose digits
 _SHORTEST_SUM = 8  # joining the lanes would take longer than a shorter one
 _FEW_PARTIALS, _MOST_PARTIALS = 1 << 16, 1 << 24
-_LARGEST_ITEM = 1 << 19  # elements in a buffer
+_LARGEST_ITEM = 1 << 16  # elements in a buffer; sixteen such items are far beyond a core's cache
 _MOST_UNROLLED_TERMS = 720
 
 About = Callable[[Dim], int]
@@ -222,9 +223,12 @@ def _launch(members: Sequence[_Member], wanted: set[Buffer], about: About) -> li
     products = sum(_products(member.stage, about) for member in members)
     if products < _LEAST_PRODUCTS:
         return []
-    batch = Batch(members[0].axis.extent, vector_lanes(), 1)
-    busy = min(cpu_cores(), max(products // _PRODUCTS_PER_WORKER, 1))
-    batch = replace(batch, workers=min(busy, about(batch.chunks.extent)))
+    items, lanes, cores = members[0].axis.extent, vector_lanes(), cpu_cores()
+    chunks = ceil(about(items) / lanes)
+    batch = Batch(items, lanes, min(cores, chunks, ceil(products / _PRODUCTS_PER_WORKER)))
+    busiest = products * ceil(chunks / batch.workers) * lanes / about(items)
+    if busiest > max(_LONG_WAIT, 1.5 * products / cores):
+        return []
     rewriter = _Rewriter(batch)
     for member in members:
         rewriter.add(member)
@@ -239,7 +243,7 @@ def _launch(members: Sequence[_Member], wanted: set[Buffer], about: About) -> li
         / (_WINDOWED_PER_COPY if _has_windows(stage, about) else _PRODUCTS_PER_COPY)
         for stage, _ in members
     )
-    if copied > paid_for or busy > 4 * batch.workers:
+    if copied > paid_for:
         return []
     stages = [replace(_tiled(merge_axes(x), batch.lanes), schedule=batch) for x in rewriter.stages]
     launch = launch_of(stages, set(rewriter.own.values()), BatchProgram, batch.workers)
