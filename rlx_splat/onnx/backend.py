@@ -33,7 +33,10 @@ class PreparedModel(BackendRep):
 class RlxBackend(Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-        return not unsupported(inlined(model))
+        try:
+            return not unsupported(inlined(model))
+        except RuntimeError:  # ONNX cannot write its functions out, so it would not load
+            return False
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:

@@ -18,7 +18,6 @@ ELEMENT_TYPES = (TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, Tensor
 _DEFINED = (
     "Attention",
     "CenterCropPad",
-    "MeanVarianceNormalization",
     "NegativeLogLikelihoodLoss",
     "RotaryEmbedding",
     "SoftmaxCrossEntropyLoss",

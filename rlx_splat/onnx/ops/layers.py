@@ -1,5 +1,6 @@
 """Products, convolution, pooling and normalisation."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from rlx_splat.errors import RlxError
@@ -256,6 +257,13 @@ def _rms_normalization(
 ) -> Node:
     axes = range(as_axis("RMSNormalization", x, axis), x.ndim)
     return x / c.g.sqrt(c.g.mean(x * x, axes, keepdims=True) + epsilon) * scale
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_normalization(c: Importer, x: Node, *, axes: Sequence[int] = (0, 2, 3)) -> Node:
+    """ONNX's own definition would do, but its inliner drops the default axes before 1.24."""
+    centred = x - c.g.mean(x, axes, keepdims=True)
+    return centred / (c.g.sqrt(c.g.mean(centred**2, axes, keepdims=True)) + 1e-9)
 
 
 @converts("LpNormalization")
