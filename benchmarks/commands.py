@@ -1,4 +1,4 @@
-"""Times each command as a whole process, on a scene and on a million splats.
+"""Times each command as a whole process, on a scene and on a million random splats.
 
 python benchmarks/commands.py SCENE.ply --device cuda
 """
@@ -25,21 +25,20 @@ COMMANDS = [
     "convert SCENE out.compressed.ply --overwrite",
     "convert SCENE out.spz --overwrite",
     RENDER,
-    "render SCENE -o frames --orbit 60",
+    "render SCENE -o out --orbit 60",
     "render SCENE -o out.gif --orbit 60",
     *["render SCENE -o out.mp4 --orbit 60"] * bool(find_spec("imageio_ffmpeg")),
 ]
 
 
 def seconds(arguments: list[str], folder: str) -> float:
-    """For one run, in a folder that also holds its kernel caches."""
+    """For one run, with its kernel caches in `folder`."""
     start = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", "rlx_splat", *arguments],
-        cwd=folder,
         env=os.environ | {"TI_OFFLINE_CACHE_FILE_PATH": folder, "CUDA_CACHE_PATH": folder},
         check=True,
-        capture_output=True,
+        stdout=subprocess.DEVNULL,
     )
     return time.perf_counter() - start
 
@@ -51,11 +50,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the best of these is reported")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        scenes = options.scene.absolute(), Path(folder, "large.ply")
+        scenes = options.scene, Path(folder, "large.ply")
         rs.save_scene(random_scene(LARGE), scenes[1])
 
         def run(command: str, scene: Path) -> float:
             words = command.split() + ["--device", options.device] * command.startswith("render")
+            words = [str(Path(folder, word)) if word.startswith("out") else word for word in words]
             return seconds([str(scene) if word == "SCENE" else word for word in words], folder)
 
         cold, _ = (run(RENDER, scene) for scene in scenes)

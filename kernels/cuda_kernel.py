@@ -22,6 +22,7 @@ _SCALARS = {
     "f32": ctypes.c_float,
     "f64": ctypes.c_double,
 }
+_NO_EFFECT_ON_CODE = ("_", "offline_cache", "print_")  # one print_ setting is uninitialised memory
 _RUNTIME_WORDS = 1 << 13  # more than Taichi's struct has
 _TEMPORARY_BYTES = 1 << 20
 _ARGUMENT_SETS = 64
@@ -30,7 +31,8 @@ _ADDRESS = attrgetter("block.handle")
 
 def ptx_path(config: Any, fingerprint: bytes) -> Path:
     """Where a kernel's PTX is kept, for this card and these settings."""
-    settings = [(name, str(getattr(config, name))) for name in dir(config) if name[0] != "_"]
+    names = [name for name in dir(config) if not name.startswith(_NO_EFFECT_ON_CODE)]
+    settings = [(name, str(getattr(config, name))) for name in names]
     facts = fingerprint, ti._lib.core.get_commit_hash(), cuda_driver().name(), settings
     name = hashlib.sha256(repr(facts).encode()).hexdigest()
     return Path(config.offline_cache_file_path, "rlx-splat", f"{name}.gz")
