@@ -68,7 +68,7 @@ def afresh(lane: int, turn: int) -> int:
 @compile_time
 def scan_size(block: int) -> int:
     """The integers of shared memory that `exclusive_sum` needs."""
-    return block + 2 * (block // _RAKE)
+    return block + 3 * (block // _RAKE) + 1
 
 
 @ti.func
@@ -90,12 +90,13 @@ def exclusive_sum(value: int, lane: int, block: Static, scratch: Ref) -> Value:
             running += item
         scratch[totals + lane] = running
     sync()
-    below = scratch[lane + run]
-    total = 0
-    for k in ti.static(range(runs)):
-        below += ti.select(run == k, total, 0)
-        total += scratch[totals + k]
-    return below, total
+    if lane <= runs:
+        running = 0
+        for k in ti.static(range(runs)):
+            running += ti.select(k < lane, scratch[totals + k], 0)
+        scratch[totals + runs + lane] = running
+    sync()
+    return scratch[lane + run] + scratch[totals + runs + run], scratch[totals + 2 * runs]
 
 
 @ti.func

@@ -1,5 +1,6 @@
 """All that differs between back ends inside a kernel: lane exchange, votes and the exponential."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -184,19 +185,37 @@ _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(
     kind=np.polynomial.Polynomial
 )
 _EXP2_TERMS = tuple(float(term) for term in _EXP2.coef[::-1])
+_LOG2_E = math.log2(math.e)
+_ROUNDER = 1.5 * 2**23  # a sum with this has the nearest integer in its low bits
+_ROUNDER_BITS = int(np.float32(_ROUNDER).view(np.int32))
+
+
+@ti.func
+def bounded_exp(x: float) -> float:
+    """e ** x for x between -87 and 88.
+
+    Shaders have an instruction for it. On the CPU a library call stops vectorising, and on CUDA
+    Taichi offers only a slow one, so those take a polynomial.
+    """
+    result = 0.0
+    if ti.static(target.name in ("cpu", "cuda")):
+        power = x * _LOG2_E
+        whole = ti.bit_cast(power + _ROUNDER, ti.i32)
+        fraction = power - ti.cast(whole - _ROUNDER_BITS, ti.f32)
+        for term in ti.static(_EXP2_TERMS):
+            result = result * fraction + term
+        result = ti.bit_cast(ti.bit_cast(result, ti.i32) + (whole << 23), ti.f32)
+    else:
+        result = ti.exp(x)
+    return result
 
 
 @ti.func
 def exp(x: float) -> float:
-    """e ** x for x below 88. On the CPU it is a polynomial, as a library call stops vectorising."""
+    """e ** x for x below 88."""
     result = 0.0
     if ti.static(target.name == "cpu"):
-        power = ti.max(x, LEAST_EXPONENT) * 1.4426950408889634
-        biased = ti.cast(power + 127.5, ti.i32)
-        fraction = power - ti.cast(biased - 127, ti.f32)
-        for term in ti.static(_EXP2_TERMS):
-            result = result * fraction + term
-        result *= ti.bit_cast(ti.select(x > LEAST_EXPONENT, biased << 23, 0), ti.f32)
+        result = ti.select(x > LEAST_EXPONENT, bounded_exp(x), 0.0)
     else:
         result = ti.exp(x)
     return result

@@ -7,13 +7,13 @@ linear for any spread of keys, and no block waits for another.
 
 from rlx_splat.kernels import block
 from rlx_splat.kernels.language import Ref, Value, ti
-from rlx_splat.kernels.vectors import quotient, read_long
+from rlx_splat.kernels.vectors import quotient, read_aligned, read_long
 
-BLOCK = 256
-_EACH = 8
+BLOCK = 512
+_EACH = 4
 CAPACITY = BLOCK * _EACH  # keys that shared memory holds, and the number of buckets
 PART_SIZE = CAPACITY * 5 // 8  # leaves room for the sample's error
-MOST_PARTS = BLOCK
+MOST_PARTS = 256
 _SAMPLES_PER_PART = 16
 _LARGEST = 2**63 - 1
 _GATHERED, _BELOW, _LEAST, _MOST = range(4)
@@ -61,8 +61,8 @@ def _sort_shared(
             bucket = _bucket(mine[k], base, scale)
             place[k] = ti.atomic_add(starts[bucket], 1) * CAPACITY + bucket
     block.sync()
-    sizes = ti.Vector([starts[lane * _EACH + k] for k in ti.static(range(_EACH))])
-    running, _ = block.exclusive_sum(sizes.sum(), lane, BLOCK, scan)
+    running, _ = block.exclusive_sum(read_aligned(starts, lane, _EACH).sum(), lane, BLOCK, scan)
+    sizes = read_aligned(starts, lane, _EACH)  # again, which frees their registers meanwhile
     for k in ti.static(range(_EACH)):
         starts[lane * _EACH + k] = running
         running += sizes[k]
@@ -77,9 +77,10 @@ def _sort_shared(
     while item < count:
         key = keys[item]
         bucket = _bucket(key, base, scale)
-        rank = starts[bucket]
-        for other in range(starts[bucket], starts[bucket + 1]):
+        rank, other, end = starts[bucket], starts[bucket], starts[bucket + 1]
+        while other < end:
             rank += ti.select(keys[other] < key, 1, 0)
+            other += 1 + (other >> 30)  # just 1: a loop this short should not be unrolled
         out[start + rank] = ti.cast(key, ti.i32)
         item += BLOCK
 
@@ -113,15 +114,23 @@ def _gather(
     """Bring the keys in [low, high) to shared memory, as far as they fit, and count the lower."""
     below, first = 0, 0
     while first < count:
-        found = ti.Vector([ti.i64(_LARGEST)] * _EACH)
+        found, wanted = ti.Vector([ti.i64(0)] * _EACH), 0
         for k in ti.static(range(_EACH)):
-            if first + k * BLOCK + lane < count:
-                found[k] = read_long(source, start + first + k * BLOCK + lane)
-        for k in ti.static(range(_EACH)):
-            if found[k] < low:
-                below += 1
-            elif found[k] < high:
-                keys[ti.min(ti.atomic_add(tally[_GATHERED], 1), CAPACITY)] = found[k]
+            found[k] = read_long(source, start + ti.min(first + k * BLOCK + lane, count - 1))
+        if count <= CAPACITY:
+            for k in ti.static(range(_EACH)):
+                keys[k * BLOCK + lane] = found[k]
+        else:
+            for k in ti.static(range(_EACH)):
+                inside = first + k * BLOCK + lane < count
+                below += ti.select(inside & (found[k] < low), 1, 0)
+                wanted |= ti.select(inside & (low <= found[k]) & (found[k] < high), 1 << k, 0)
+        if wanted != 0:
+            place = ti.atomic_add(tally[_GATHERED], ti.math.popcnt(wanted))
+            for k in ti.static(range(_EACH)):
+                if wanted & 1 << k != 0:
+                    keys[ti.min(place, CAPACITY)] = found[k]
+                    place += 1
         first += CAPACITY
     if below > 0:
         ti.atomic_add(tally[_BELOW], below)
@@ -158,7 +167,7 @@ def sort_part(
         block.sync()
         _gather(source, start, count, low, high, lane, keys, tally)
         block.sync()
-        gathered = tally[_GATHERED]
+        gathered = ti.select(count <= CAPACITY, count, tally[_GATHERED])
         if gathered <= CAPACITY:
             _sort_shared(
                 keys, gathered, low_limit, out, start + tally[_BELOW], lane, starts, scan, tally

@@ -13,12 +13,15 @@ from rlx_splat.kernels.vectors import join, read_vector
 
 _MOST_ALPHA = 0.999
 _LEAST_COVER = 1e-10
-_STEEPEST = 20.0  # where the Gaussian rises faster than this, the whole column is skipped anyway
+_STEEPEST = 20.0  # the log of the ratio of one pixel to the next, in a column that shows
 _ROWS = tuple(float(row) for row in range(TILE_HEIGHT))
 
 
 def can_step(cutoff: float, blur: float) -> bool:
-    """Whether the top of a column is sure not to underflow while any pixel of it shows."""
+    """Whether the top of a column is sure not to underflow while any pixel of it shows.
+
+    The ratios are then within the range of `lanes.bounded_exp` on all of a tile that it reaches.
+    """
     if cutoff <= 0 or blur <= 0:
         return False
     farthest = math.sqrt(-2 * math.log(cutoff)) + (TILE_HEIGHT - 1) / math.sqrt(blur)
@@ -38,12 +41,33 @@ def column_decay(splat: Ref) -> float:
 
 
 @ti.func
-def _footprint(splat: Ref, decay: float, top: Ref, variant: Static) -> Value:
-    """Alpha before its clamp, down the column whose first pixel's centre is `top`."""
+def make_stroke(splat: Ref, decay: float, top: Ref) -> Value:
+    """A splat as a row of columns takes it. `top` is the centre of their first pixel."""
     a, b, c = splat.whiten
     offset = top - splat.centre
-    u = a * offset.x
-    v = b * offset.x + c * offset.y + c * ti.Vector(_ROWS)
+    return ti.Struct(
+        start=ti.Vector([a * offset.x, b * offset.x + c * offset.y]),  # u and v
+        whiten=splat.whiten,
+        log_opacity=splat.log_opacity,
+        decay=decay,
+        bend=-0.5 * c * c,
+        features=splat.features,
+        tilt=splat.tilt,
+    )
+
+
+@ti.func
+def _alpha(splat: Ref, q: float) -> float:
+    """The bound lets CUDA's exponential drop its own test for overflow."""
+    return lanes.exp(ti.min(splat.log_opacity - 0.5 * q, 80.0))
+
+
+@ti.func
+def _footprint(splat: Ref, x: float, variant: Static) -> Value:
+    """Alpha before its clamp, down column `x` of a stroke."""
+    a, b, c = splat.whiten
+    u = a * x + splat.start.x
+    v = b * x + splat.start.y + c * ti.Vector(_ROWS)
     alpha, q, shrink = ti.Vector(_ROWS), ti.Vector(_ROWS), ti.Vector(_ROWS)
     if ti.static(variant.ray):
         flat = u * u + v * v
@@ -51,18 +75,18 @@ def _footprint(splat: Ref, decay: float, top: Ref, variant: Static) -> Value:
         scale = 1 / ti.max(splat.tilt.z * flat + ahead * ahead, 1e-20)
         q, shrink = ti.min(flat * scale, 1e3), ahead * scale
         for row in ti.static(range(TILE_HEIGHT)):
-            alpha[row] = lanes.exp(splat.log_opacity - 0.5 * q[row])
+            alpha[row] = _alpha(splat, q[row])
         alpha = ti.select(ahead > 0, alpha, 0.0)
     elif ti.static(variant.stepped):
         # Two exponentials serve the whole column.
-        alpha[0] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[0] * v[0]))
-        ratio = lanes.exp(ti.min(-c * (v[0] + 0.5 * c), _STEEPEST))
+        alpha[0] = _alpha(splat, u * u + v[0] * v[0])
+        ratio = lanes.bounded_exp(splat.bend - c * v[0])
         for row in ti.static(range(1, TILE_HEIGHT)):
             alpha[row] = alpha[row - 1] * ratio
-            ratio *= decay
+            ratio *= splat.decay
     else:
         for row in ti.static(range(TILE_HEIGHT)):
-            alpha[row] = lanes.exp(splat.log_opacity - 0.5 * (u * u + v[row] ** 2))
+            alpha[row] = _alpha(splat, u * u + v[row] ** 2)
     return ti.Struct(alpha=alpha, u=u, v=v, q=q, shrink=shrink)
 
 
@@ -88,11 +112,9 @@ def any_open(column: Ref, settings: Ref, variant: Static) -> Value:
 
 
 @ti.func
-def _takes(
-    column: Ref, row: Static, alpha: float, cutoff: float, settings: Ref, variant: Static
-) -> Value:
+def _takes(column: Ref, row: Static, alpha: float, settings: Ref, variant: Static) -> Value:
     """Whether a pixel blends a splat of this alpha."""
-    return (alpha >= cutoff) & _open(column, settings, variant)[row]
+    return alpha >= ti.select(_open(column, settings, variant)[row], settings.cutoff, 2.0)
 
 
 @ti.func
@@ -116,12 +138,12 @@ def start_column(pixel: Ref, settings: Ref, variant: Static) -> Value:
 
 
 @ti.func
-def blend(column: Ref, splat: Ref, decay: float, top: Ref, settings: Ref, variant: Static) -> None:
-    hit = _footprint(splat, decay, top, variant)
+def blend(column: Ref, splat: Ref, x: float, settings: Ref, variant: Static) -> None:
+    hit = _footprint(splat, x, variant)
     carried = join(splat.features, 1.0)
     for row in ti.static(range(TILE_HEIGHT)):
         alpha = ti.min(hit.alpha[row], _MOST_ALPHA)
-        if _takes(column, row, alpha, settings.cutoff, settings, variant):
+        if _takes(column, row, alpha, settings, variant):
             weight = _dim(column, row, alpha, variant)
             for k in ti.static(range(channel_count(variant.depth))):
                 column.sums[row, k] += weight * carried[k]
@@ -216,17 +238,15 @@ def _set_shape_moments(moments: Ref, g: Ref, splat: Ref, hit: Ref, variant: Stat
 
 
 @ti.func
-def blend_backward(
-    column: Ref, splat: Ref, decay: float, top: Ref, cutoff: float, settings: Ref, variant: Static
-) -> Value:
+def blend_backward(column: Ref, splat: Ref, x: float, settings: Ref, variant: Static) -> Value:
     """Step past a splat, and return the column's share of its moments."""
-    hit = _footprint(splat, decay, top, variant)
+    hit = _footprint(splat, x, variant)
     features = ti.static(column.seeds.m)
     moments = ti.Vector([0.0] * moment_count(variant))
     g = ti.Vector(_ROWS)
     for row in ti.static(range(TILE_HEIGHT)):
-        takes = _takes(column, row, ti.min(hit.alpha[row], _MOST_ALPHA), cutoff, settings, variant)
-        alpha = ti.select(takes, ti.min(hit.alpha[row], _MOST_ALPHA), 0.0)
+        alpha = ti.min(hit.alpha[row], _MOST_ALPHA)
+        alpha = ti.select(_takes(column, row, alpha, settings, variant), alpha, 0.0)
         weight = _dim(column, row, alpha, variant)
         gain = column.seeds[row, 0] * splat.features[0]
         for k in ti.static(range(1, features)):

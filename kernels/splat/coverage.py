@@ -14,7 +14,9 @@ from rlx_splat.kernels.vectors import quotient, root
 _SAFETY = 1.0002  # so that rounding never culls a pixel that blending would keep
 _UNBOUNDED = 1e15
 _CORNER_BITS, _SIDE_BITS = 9, 7
-_WHOLE_SIDE = (1 << _SIDE_BITS) - 1  # stands for "as far as the picture's edge"
+_SIDE_MASK = (1 << _SIDE_BITS) - 1
+_SMALL_COLUMNS = 2
+_WHOLE_SIDE = _SIDE_MASK - _SMALL_COLUMNS  # stands for "as far as the picture's edge"
 
 
 @ti.func
@@ -52,7 +54,11 @@ def half_size(splat: Ref, settings: Ref, ray: Static) -> Value:
 
 @ti.func
 def bounding_box(splat: Ref, settings: Ref, ray: Static) -> int:
-    """The bins under the splat's bounding box, packed; 0 if it holds no pixel."""
+    """The bins under the splat's bounding box, packed; 0 if it holds no pixel.
+
+    A small box has its columns above `_WHOLE_SIDE`, and its rows in tiles. It goes on the lists as
+    it is, as reading the splat again would cost more than the few misses.
+    """
     half = half_size(splat, settings, ray)
     low, high = splat.centre - half, splat.centre + half
     left, right = _pixels_between(low.x, high.x, settings.size.x)
@@ -62,6 +68,10 @@ def bounding_box(splat: Ref, settings: Ref, ray: Static) -> int:
         x, y = quotient(left, BIN_WIDTH), quotient(top, BIN_HEIGHT)
         columns = ti.min(quotient(right, BIN_WIDTH) - x + 1, _WHOLE_SIDE)
         rows = ti.min(quotient(bottom, BIN_HEIGHT) - y + 1, _WHOLE_SIDE)
+        if (columns <= _SMALL_COLUMNS) & (rows <= 2):
+            first, last = quotient(top, TILE_HEIGHT), quotient(bottom, TILE_HEIGHT)
+            columns += _WHOLE_SIDE
+            rows = (last - y * TILES_PER_STRIP) * TILES_PER_STRIP + first - y * TILES_PER_STRIP
         box = ((rows << _SIDE_BITS | columns) << _CORNER_BITS | y) << _CORNER_BITS | x
     return box
 
@@ -70,13 +80,17 @@ def bounding_box(splat: Ref, settings: Ref, ray: Static) -> int:
 def unpack_box(box: int, settings: Ref) -> Value:
     x = box & ((1 << _CORNER_BITS) - 1)
     y = (box >> _CORNER_BITS) & ((1 << _CORNER_BITS) - 1)
-    columns = (box >> 2 * _CORNER_BITS) & _WHOLE_SIDE
-    rows = (box >> 2 * _CORNER_BITS + _SIDE_BITS) & _WHOLE_SIDE
+    columns = (box >> 2 * _CORNER_BITS) & _SIDE_MASK
+    rows = (box >> 2 * _CORNER_BITS + _SIDE_BITS) & _SIDE_MASK
+    small, tiles = columns > _WHOLE_SIDE, ti.Vector([rows & TILES_PER_STRIP - 1, 0])
+    if small:
+        tiles.y = quotient(rows, TILES_PER_STRIP)
+        columns, rows = columns - _WHOLE_SIDE, quotient(tiles.y, TILES_PER_STRIP) + 1
     if columns == _WHOLE_SIDE:
         columns = settings.bin_columns - x
     if rows == _WHOLE_SIDE:
         rows = settings.bin_rows - y
-    return ti.Struct(x=x, y=y, columns=columns, rows=rows)
+    return ti.Struct(x=x, y=y, columns=columns, rows=rows, small=small, tiles=tiles)
 
 
 @ti.func

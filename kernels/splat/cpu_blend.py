@@ -159,10 +159,10 @@ def blend(
                     entry = first + _take_lowest(hits)
                     splat = read_record(records, listed_splat(lists[entry]), variant.ray)
                     decay = ti.bit_cast(marks[2 * entry + 1], ti.f32)
+                    stroke = blending.make_stroke(splat, decay, pixel + 0.5)
                     for x in range(TILE_WIDTH):
                         _load(column, state, x)
-                        top = pixel + ti.Vector([x, 0]) + 0.5
-                        blending.blend(column, splat, decay, top, settings, variant)
+                        blending.blend(column, stroke, x, settings, variant)
                         _save(column, state, x)
                 first = _next_batch(first, end, column, state, settings, variant)
             for x in range(ti.min(TILE_WIDTH, settings.size.x - pixel.x)):
@@ -266,13 +266,11 @@ def blend_backward(
                     entry = first + _take_lowest(hits)
                     splat = read_record(records, listed_splat(lists[entry]), variant.ray)
                     decay = ti.bit_cast(marks[2 * entry + 1], ti.f32)
+                    stroke = blending.make_stroke(splat, decay, pixel + 0.5)
                     sums = ti.Vector([0.0] * size)
                     for x in range(TILE_WIDTH):
                         _load(column, state, x)
-                        top = pixel + ti.Vector([x, 0]) + 0.5
-                        sums += blending.blend_backward(
-                            column, splat, decay, top, settings.cutoff, settings, variant
-                        )
+                        sums += blending.blend_backward(column, stroke, x, settings, variant)
                         _save(column, state, x)
                     sums += read_vector(shares, entry * size, size)
                     write_vector(shares, entry * size, sums)

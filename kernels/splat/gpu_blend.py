@@ -70,18 +70,18 @@ def blend(
                 bins, lists, records, place, lane, settings, variant.ray, stage
             )
             pixel = feed.corner + ti.Vector([feed.lane, 0])
-            top = pixel + 0.5
             column = blending.start_column(pixel, settings, variant)
             stretch = gpu_stops.start_stretch(bins, feed)
             while gpu_feed.wants_batch(feed, blending.any_open(column, settings, variant), stage):
                 if ti.static(variant.stops):
                     gpu_stops.save_if_due(stretch, bins, job, feed, column, settings, stage)
-                cursor = gpu_feed.next_batch(feed, lists, records, 0, settings, variant, stage)
-                while blending.any_open(column, settings, variant) & (cursor.turn < cursor.end):
-                    slots = gpu_feed.take(cursor, stage)
+                stop = stretch.left == 0 if ti.static(variant.stops) else False
+                gpu_feed.next_batch(feed, lists, records, 0, stop, settings, variant, stage)
+                while gpu_feed.any_due(feed, blending.any_open(column, settings, variant)):
+                    slots = gpu_feed.take(feed, stage)
                     for k in ti.static(range(stage.step)):
-                        splat, decay = gpu_feed.staged(slots[k], variant.ray, stage)
-                        blending.blend(column, splat, decay, top, settings, variant)
+                        stroke = gpu_feed.staged(slots[k], variant.ray, stage)
+                        blending.blend(column, stroke, lane, settings, variant)
             background = view.read_background(meta)
             block.sync()
             for row in ti.static(range(TILE_HEIGHT)):
@@ -183,7 +183,6 @@ def blend_backward(
                 bins, lists, records, place, lane, settings, variant.ray, stage
             )
             pixel = feed.corner + ti.Vector([feed.lane, 0])
-            top = pixel + 0.5
             d_left = ti.Vector([0.0, 0.0, 0.0])
             column = blending.start_backward(
                 d_left, rgba, depth, d_rgba, d_depth, pixel, settings, variant
@@ -197,19 +196,13 @@ def blend_backward(
                 feed, blending.any_open(column, settings, variant) & (batches > 0), stage
             ):
                 batches -= 1 if ti.static(variant.stops) else 0
-                cursor = gpu_feed.next_batch(
-                    feed, lists, records, spacing, settings, variant, stage
-                )
-                # The sums need every lane, so the subgroup goes on until all its tiles are done.
-                while lanes.any_lane(
-                    blending.any_open(column, settings, variant) & (cursor.turn < cursor.end)
-                ):
-                    slots = gpu_feed.take(cursor, stage)
+                stop = batches == 0
+                gpu_feed.next_batch(feed, lists, records, spacing, stop, settings, variant, stage)
+                while gpu_feed.any_due(feed, blending.any_open(column, settings, variant)):
+                    slots = gpu_feed.take(feed, stage)
                     for k in ti.static(range(stage.step)):
-                        splat, decay = gpu_feed.staged(slots[k], variant.ray, stage)
-                        share = blending.blend_backward(
-                            column, splat, decay, top, settings.cutoff, settings, variant
-                        )
+                        stroke = gpu_feed.staged(slots[k], variant.ray, stage)
+                        share = blending.blend_backward(column, stroke, lane, settings, variant)
                         _add_moments(moments, stage.places[slots[k]], share, held, lane, exchange)
             job += lanes.target.warps
         _flush(moments, held)

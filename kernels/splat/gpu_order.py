@@ -14,6 +14,7 @@ from rlx_splat.kernels.splat.layout import (
     bin_field,
     lists_fit,
 )
+from rlx_splat.kernels.vectors import quotient
 
 BLOCK = 256
 
@@ -55,7 +56,7 @@ def _emit(
         staged = block.shared(2 * BLOCK, ti.i32)
         scan = block.shared(block.scan_size(BLOCK), ti.i32)
         settings = view.read_settings(packed)
-        lane = thread % BLOCK
+        lane = thread & BLOCK - 1
         first = ti.select(lists_fit(bins, capacity), thread - lane, count)
         ahead = _read_box(boxes, first + lane, count)
         while first < count:
@@ -98,13 +99,13 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
     for thread in range(lanes.target.blocks * sort.BLOCK):
         bin_count, extra = view.read_settings(packed).bin_count, bins[EXTRA_PARTS]
         low_limit = ti.cast(count, ti.f32) * ENTRY_STEP
-        job = thread // sort.BLOCK
+        job = quotient(thread, sort.BLOCK)
         jobs = ti.select(lists_fit(bins, capacity), extra + bin_count, 0)
         while job < jobs:
             index, part = 0, 0
             if job < extra:
                 code = bins[bin_field(bin_count, 0) + job]
-                index, part = code // sort.MOST_PARTS, code % sort.MOST_PARTS
+                index, part = quotient(code, sort.MOST_PARTS), code & sort.MOST_PARTS - 1
             else:
                 index = bins[bin_field(job - extra, LONGEST)]
             start, parts = bins[bin_field(index, START)], bins[bin_field(index, PARTS)]
@@ -117,7 +118,7 @@ def _sort(count: Ref, packed: Ref, bins: Ref, entries: Ref, lists: Ref, capacity
                 low_limit,
                 part,
                 parts,
-                block.afresh(thread % sort.BLOCK, index),
+                block.afresh(thread, index) & sort.BLOCK - 1,
             )
             job += lanes.target.blocks
         check_loops(bins)

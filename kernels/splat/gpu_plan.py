@@ -16,11 +16,11 @@ from rlx_splat.kernels.splat.layout import (
 )
 from rlx_splat.params import MAX_IMAGE_SIDE
 
-BLOCK = 256
+BLOCK = 512
 MOST_EXTRA_PARTS = 1 << 17  # the room for sorting jobs, which follows the rows in `bins`
 _CLEARING_THREADS = 8192
 _CLASSES = BLOCK  # of list length; the bits of a float give eight to each doubling
-_EACH = 8  # neighbouring bins that a thread takes from each band of whole rows
+_EACH = 4  # neighbouring bins that a thread takes from each band of whole rows
 _COLUMNS_EACH = MAX_IMAGE_SIDE // BIN_WIDTH // BLOCK
 
 

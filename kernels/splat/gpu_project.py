@@ -17,7 +17,7 @@ from rlx_splat.kernels.splat.gpu_plan import clear_bins, plan_lists
 from rlx_splat.kernels.splat.layout import record_size, write_record
 from rlx_splat.kernels.vectors import as_pair, long_type, write_long, write_vector
 
-_FORWARD_BLOCK = 128
+_FORWARD_BLOCK = 64
 BLOCK = 96  # whole rows of SH, and whole groups of moments
 _STORES = 6  # that a thread has in flight
 _WIDTHS = (3, 3, 4, 1, 3, 4)  # of the first five scene arrays, and the screen gradients
@@ -57,11 +57,10 @@ def project(
             splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
             record, box, key = projection.project(splat, camera, settings, shading)
             if (box != 0) & (lane < rows):
+                listing.count_box(bins, box, settings)
                 projection.add_colour(record, box, splat, colors, sh_coeffs, index, camera, shading)
                 write_record(staged, lane, record, shading.ray)
                 any_drawn[block.opaque_zero(lane)] = first
-                if box != 0:
-                    listing.count_box(bins, box, settings)
             if lane < rows:
                 write_long(boxes, index, listing.box_and_key(box, key))
             block.sync()

@@ -19,7 +19,7 @@ from rlx_splat.kernels.splat.layout import (
 from rlx_splat.kernels.vectors import join, quotient, read_vector, write_vector
 
 _MOST_STOPS = 1 << 14
-_FEWEST_BATCHES = 3  # in a stretch; a feed reads less far ahead than this
+_FEWEST_BATCHES = 192 // BATCH  # in a stretch; a feed reads less far ahead than this
 _STOP_SIZE = (1 + 4 * TILE_HEIGHT) * BLOCK  # where to go on, then each pixel's colour and light
 ROOM = _MOST_STOPS * _STOP_SIZE
 

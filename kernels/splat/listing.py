@@ -10,6 +10,7 @@ from rlx_splat.kernels.splat.layout import (
     ENTRIES_LOW,
     STEP,
     TILE_HEIGHT,
+    TILES_PER_STRIP,
     bin_field,
     list_entry,
     read_record,
@@ -75,9 +76,14 @@ def emit(
     above them, entries sort into depth order with ties in index order.
     """
     x, y = area.x + column, area.y + row
-    corner = ti.Vector([x * BIN_WIDTH, y * BIN_HEIGHT])
-    top, bottom = coverage.rows_in_bin(read_record(records, index, ray), corner, settings, ray)
-    if top <= bottom:
+    tiles = area.tiles - row * TILES_PER_STRIP
+    first, last = ti.max(tiles.x, 0), ti.min(tiles.y, TILES_PER_STRIP - 1)
+    if not area.small:
+        corner = ti.Vector([x * BIN_WIDTH, y * BIN_HEIGHT])
+        top, bottom = coverage.rows_in_bin(read_record(records, index, ray), corner, settings, ray)
+        first = quotient(top, TILE_HEIGHT)
+        last = ti.select(top <= bottom, quotient(bottom, TILE_HEIGHT), -1)
+    if first <= last:
         place = ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)
-        entry = list_entry(index, quotient(top, TILE_HEIGHT), quotient(bottom, TILE_HEIGHT))
+        entry = list_entry(index, first, last)
         write_long(entries, place, ti.cast(key, ti.i64) << 32 | entry)
