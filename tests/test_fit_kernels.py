@@ -123,7 +123,8 @@ RATES = {"position": 0.01, "scale": 0.02, "rotation": 0.03, "opacity": 0.04, "co
 def take_step(device, splats, dropout=0.0, stalled=0, spoilt=()):
     """The splats after a step, the updates skipped, and the gradients by the plain backward."""
     params = rs.BackwardParams(rs.RenderParams(64, 48), screen_gradients=True)
-    schedule = adam.Schedule(9, *RATES.values(), 0.06, 0.01, 0.9, 0.99, 0.5, 1e-4, 100, dropout, 7)
+    rates = *RATES.values(), 0.06, 0.01
+    schedule = adam.Schedule(9, *rates, 0.9, 0.99, 0.5, 1e-4, 0.025, 100, dropout, 7)
     with use_device(device) as held:
         resident = Splats(*map(held.upload, splats.everything()))
         meta = held.upload(rs.render_meta(CAMERA, params.render))
@@ -174,7 +175,7 @@ def test_a_step_is_adam_on_the_gradients(device):
     sh_step[:, [0, *range(9, 16)]] = 0
     check(new.notes.T[:, :28], np.c_[momentum, variance])
     check(new.positions, old.positions - step[:, :3] * distance)
-    check(new.scales, old.scales - step[:, 3:6])
+    check(new.scales, np.minimum(old.scales - step[:, 3:6], np.log(0.025 * distance)))
     check(new.rotations, turned / np.linalg.norm(turned, axis=1, keepdims=True))
     check(new.opacities, sigmoid(logit - step[:, 10]))
     check(new.colors, old.colors - step[:, 11:])

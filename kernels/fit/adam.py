@@ -25,7 +25,6 @@ _SH_COUNT = 16
 _EPSILON = 1e-15
 _LARGEST_GRADIENT = 1e15  # its square must be finite
 _LARGEST_LOGIT = 9.0
-_LARGEST_SIZE = 0.5  # a splat's standard deviation, over its distance
 
 
 @ti.func
@@ -111,6 +110,7 @@ def _descend(
     beta2: float,
     opacity_penalty: float,
     smallest: float,
+    largest: float,
     pull_scale: float,
     dropout: float,
     seed: int,
@@ -161,7 +161,7 @@ def _descend(
             log_scale = ti.math.clamp(
                 splat.log_scale - scale_rate * step[3:6],
                 ti.log(smallest * distance),
-                ti.log(_LARGEST_SIZE * distance),
+                ti.log(largest * distance),
             )
             rotation = splat.rotation - rotation_rate * step[6:10]
             logit = ti.math.clamp(logit - opacity_rate * step[10], -_LARGEST_LOGIT, _LARGEST_LOGIT)
@@ -205,6 +205,7 @@ class Schedule(NamedTuple):
     beta2: float
     opacity_penalty: float
     smallest: float  # a splat's size, over its distance
+    largest: float
     pull_scale: float
     dropout: float  # the share of splats to hide from the next step
     seed: int

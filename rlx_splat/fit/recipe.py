@@ -25,7 +25,7 @@ class Recipe:
     sh_from: float = 0.15
     sh_interval: float = 0.1  # from one degree to the next
 
-    least_light: float = 1e-4  # a step blends no splat behind this transmittance
+    least_light: float = 2e-3  # a step blends no splat behind this transmittance
     l1: float = 0.7
     l2: tuple[float, float] = (0.5, 60.0)  # light while errors are large, or they drown the rest
     ssim: float = 0.3
@@ -48,6 +48,8 @@ class Recipe:
     dropout: float = 0.1  # the share of splats hidden from each step
     dropout_until: float = 0.9
     smallest_pixels: float = 0.05  # a splat's standard deviation, in its nearest photo
+    # The same over its distance. Projected, a larger splat beside a camera veils the whole picture.
+    largest: float = 0.2
     clearance: float = 0.25  # no splat is nearer a camera than this share of its nearest surface
 
     refinements: int = 50

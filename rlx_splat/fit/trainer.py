@@ -180,6 +180,7 @@ class Trainer:
             beta2=beta2,
             opacity_penalty=recipe.opacity_penalty / recipe.splats,
             smallest=recipe.smallest_pixels / self._focal,
+            largest=recipe.largest,
             pull_scale=half_side,
             dropout=dropout if self.step + 1 < recipe.steps else 0.0,
             seed=(self.seed * 7919 + self.step) * 0x2545F491 % 2**31,
