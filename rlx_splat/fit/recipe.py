@@ -83,7 +83,7 @@ class Recipe:
 
 PRESETS = {
     "fast": Recipe(
-        steps=4800,
+        steps=5400,
         splats=150_000,
         stereo_points=10_000,
         quarter_size_until=0.25,
