@@ -60,7 +60,7 @@ def describe_target(device: "Device") -> int:
     target.name = device.name
     target.team = min(width, _WIDEST_TEAM)
     target.blocks = 256 if device.software else 3072
-    target.warps = 1024 if device.software else 8192
+    target.warps = 1024 if device.software else 16384
     target.software = device.software
     target.float_longs = device.name == "cuda"
     return width

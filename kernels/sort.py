@@ -12,7 +12,7 @@ from rlx_splat.kernels.vectors import quotient, read_aligned, read_long
 BLOCK = 512
 _EACH = 4
 CAPACITY = BLOCK * _EACH  # keys that shared memory holds, and the number of buckets
-PART_SIZE = CAPACITY * 5 // 8  # leaves room for the sample's error
+PART_SIZE = CAPACITY * 7 // 8  # leaves room for the sample's error
 MOST_PARTS = 256
 _SAMPLES_PER_PART = 16
 _LARGEST = 2**63 - 1

@@ -127,14 +127,13 @@ def rows_in_bin(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> Value:
 
 
 @ti.func
-def tiles_in_row(splat: Ref, corner: Ref, width: Static, settings: Ref, ray: Static) -> int:
-    """A bit for each tile of this width that the splat reaches, in the row from `corner`."""
+def columns_in_row(splat: Ref, corner: Ref, settings: Ref, ray: Static) -> Value:
+    """The first and last column that the splat reaches in the row of tiles at `corner`."""
     a, b, c = splat.whiten
     shrink = ti.rsqrt(a * a + b * b)
     swapped = ti.Vector([a * c, b * c, a * a + b * b]) * shrink  # whitens (y, x)
     offset = (corner - splat.centre).yx
-    first, last = _span(swapped, reach(splat, settings, ray), offset, TILE_HEIGHT, BIN_WIDTH)
-    return _tile_bits(first, last, width)
+    return _span(swapped, reach(splat, settings, ray), offset, TILE_HEIGHT, BIN_WIDTH)
 
 
 @ti.func

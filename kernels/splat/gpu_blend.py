@@ -5,9 +5,9 @@ Each tile follows its own list, so the tiles of a row work on different splats a
 
 from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, compile_time, ti
-from rlx_splat.kernels.splat import blending, gpu_feed, gpu_stops, view
-from rlx_splat.kernels.splat.gpu_feed import BLOCK
+from rlx_splat.kernels.splat import blending, gpu_feed, gpu_stage, gpu_stops, view
 from rlx_splat.kernels.splat.gpu_order import check_loops
+from rlx_splat.kernels.splat.gpu_stage import BLOCK, TOGETHER
 from rlx_splat.kernels.splat.layout import (
     MOMENT_GROUP,
     STOPS,
@@ -28,8 +28,7 @@ from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _CLEARING_BLOCK = 256
 _NARROW_TILE = 4  # wastes fewer pixels; in the backward, the extra atomics would cost as much
-# Splats whose footprints are worked out side by side, which shortens the time of a long list.
-_FORWARD_STEP, _BACKWARD_STEP = 3, 2
+_FORWARD_TAKES = 2  # between looks at whether the row is done
 
 
 @ti.func
@@ -60,15 +59,13 @@ def blend(
 ) -> Nothing:
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
-        stage = ti.static(gpu_feed.make_stage(variant.ray, _NARROW_TILE, _FORWARD_STEP))
+        stage = ti.static(gpu_stage.make_stage(variant.ray, _NARROW_TILE, False))
         settings, lane = view.read_settings(packed), thread & BLOCK - 1
-        gpu_feed.stage_blank(lane, variant.ray, stage)
         job, jobs = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
         while job < jobs:
             place = ti.Vector([job, 0, 0])
-            feed = gpu_feed.start_feed(
-                bins, lists, records, place, lane, settings, variant.ray, stage
-            )
+            feed = gpu_feed.start_feed(bins, lists, records, place, lane, settings, stage)
+            cursor = gpu_stage.start_cursor(lane, stage)
             pixel = feed.corner + ti.Vector([feed.lane, 0])
             column = blending.start_column(pixel, settings, variant)
             stretch = gpu_stops.start_stretch(bins, feed)
@@ -76,22 +73,23 @@ def blend(
                 if ti.static(variant.stops):
                     gpu_stops.save_if_due(stretch, bins, job, feed, column, settings, stage)
                 stop = stretch.left == 0 if ti.static(variant.stops) else False
-                gpu_feed.next_batch(feed, lists, records, 0, stop, settings, variant, stage)
-                while gpu_feed.any_due(feed, blending.any_open(column, settings, variant)):
-                    slots = gpu_feed.take(feed, stage)
-                    for k in ti.static(range(stage.step)):
-                        stroke = gpu_feed.staged(slots[k], variant.ray, stage)
-                        blending.blend(column, stroke, lane, settings, variant)
+                gpu_feed.next_batch(feed, cursor, lists, records, 0, stop, settings, stage)
+                while gpu_stage.any_due(cursor, blending.any_open(column, settings, variant)):
+                    for _ in ti.static(range(_FORWARD_TAKES)):
+                        slots = gpu_stage.take(cursor, stage)
+                        for k in ti.static(range(TOGETHER)):
+                            stroke = gpu_stage.read_stroke(slots[k], stage)
+                            blending.blend(column, stroke, lane, settings, variant)
             background = view.read_background(meta)
             block.sync()
             for row in ti.static(range(TILE_HEIGHT)):
                 colour, z = blending.finish_pixel(column, row, background, variant)
-                write_aligned(stage.records, row * BLOCK + lane, colour)
+                write_aligned(stage.strokes, row * BLOCK + lane, colour)
                 inside = (pixel.x < settings.size.x) & (pixel.y + row < settings.size.y)
                 if inside if ti.static(variant.depth) else False:
                     depth[(pixel.y + row) * settings.size.x + pixel.x] = z
             block.sync()
-            _store_rows(rgba, stage.records, feed.corner, feed.lane & BLOCK - 1, settings)
+            _store_rows(rgba, stage.strokes, feed.corner, feed.lane & BLOCK - 1, settings)
             job += lanes.target.warps
         check_loops(bins)
 
@@ -167,21 +165,19 @@ def blend_backward(
     _clear(moments, count, spacing, variant, d_meta)
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
-        stage = ti.static(gpu_feed.make_stage(variant.ray, TILE_WIDTH, _BACKWARD_STEP))
+        stage = ti.static(gpu_stage.make_stage(variant.ray, TILE_WIDTH, True))
         exchange = block.shared(lanes.exchange_size(BLOCK), ti.f32)
         settings, lane = view.read_settings(packed), thread & BLOCK - 1
         held = ti.Struct(value=0.0, place=0, turn=0)
         d_background = ti.Vector([0.0, 0.0, 0.0])
-        gpu_feed.stage_blank(lane, variant.ray, stage)
         job, rows = quotient(thread, BLOCK), gpu_feed.job_count(bins, capacity, settings)
         jobs = rows + bins[STOPS] if ti.static(variant.stops) else rows
         while job < jobs:
             place = ti.Vector([job, 0, 0])
             if job >= rows if ti.static(variant.stops) else False:
                 place = gpu_stops.read_place(bins, job - rows, settings)
-            feed = gpu_feed.start_feed(
-                bins, lists, records, place, lane, settings, variant.ray, stage
-            )
+            feed = gpu_feed.start_feed(bins, lists, records, place, lane, settings, stage)
+            cursor = gpu_stage.start_cursor(lane, stage)
             pixel = feed.corner + ti.Vector([feed.lane, 0])
             d_left = ti.Vector([0.0, 0.0, 0.0])
             column = blending.start_backward(
@@ -196,18 +192,25 @@ def blend_backward(
                 feed, blending.any_open(column, settings, variant) & (batches > 0), stage
             ):
                 batches -= 1 if ti.static(variant.stops) else 0
-                stop = batches == 0
-                gpu_feed.next_batch(feed, lists, records, spacing, stop, settings, variant, stage)
-                while gpu_feed.any_due(feed, blending.any_open(column, settings, variant)):
-                    slots = gpu_feed.take(feed, stage)
-                    for k in ti.static(range(stage.step)):
-                        stroke = gpu_feed.staged(slots[k], variant.ray, stage)
+                stop, sums = batches == 0, moments_place(feed.index, spacing, variant)
+                gpu_feed.next_batch(feed, cursor, lists, records, sums, stop, settings, stage)
+                while gpu_stage.any_due(cursor, blending.any_open(column, settings, variant)):
+                    slots = gpu_stage.take(cursor, stage)
+                    for k in ti.static(range(TOGETHER)):
+                        stroke = gpu_stage.read_stroke(slots[k], stage)
                         share = blending.blend_backward(column, stroke, lane, settings, variant)
-                        _add_moments(moments, stage.places[slots[k]], share, held, lane, exchange)
+                        _add_moments(
+                            moments,
+                            gpu_stage.read_place(slots[k], stage),
+                            share,
+                            held,
+                            lane,
+                            exchange,
+                        )
             job += lanes.target.warps
         _flush(moments, held)
         if quotient(thread, BLOCK) < jobs:
-            total = block.add_up(d_background, lane, BLOCK, stage.records)
+            total = block.add_up(d_background, lane, BLOCK, stage.strokes)
             if lane < 3:
                 ti.atomic_add(d_meta[BACKGROUND.start + lane], total)
         check_loops(bins)

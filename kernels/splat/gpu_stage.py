@@ -1,0 +1,158 @@
+"""The splats that a row of tiles has at hand, in shared memory, and each tile's way through them.
+
+A tile has a word for each batch, with a bit for each splat that reaches it. Several batches are
+staged at once, so a tile with little to do in one goes on to the next while the others catch up.
+"""
+
+from typing import Any, NamedTuple
+
+from rlx_splat.kernels import block, lanes
+from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
+from rlx_splat.kernels.splat import blending, coverage, layout
+from rlx_splat.kernels.vectors import join, quotient, write_aligned
+
+BLOCK = lanes.WARP
+BATCH = BLOCK
+TOGETHER = 2  # splats that a tile takes at a time
+QUEUE = 256  # list entries that wait for the stage, in a ring
+_DEPTH = 4  # batches
+_SLOTS = BATCH + 1  # in a batch: the last is a blank, for a tile that has no splat left
+_FAINT = -1e3  # the blank's log opacity
+_QUAD = 4  # floats in one load
+
+
+class Stage(NamedTuple):
+    """A block's shared memory, and how its row is divided."""
+
+    strokes: Any
+    places: Any  # of the strokes' moments
+    masks: Any
+    queue: Any
+    votes: Any
+    tiles: int  # in the row
+    size: int  # of a stroke
+    ray: bool
+    backward: bool
+
+
+@compile_time
+def make_stage(ray: bool, tile_width: int, backward: bool) -> Stage:
+    tiles, size = BLOCK // tile_width, 16 if ray else 12
+    return Stage(
+        block.shared(_DEPTH * _SLOTS * size, ti.f32),
+        block.shared(_DEPTH * _SLOTS * size // _QUAD, ti.i32) if backward else None,
+        block.shared(_DEPTH * tiles, ti.i32),
+        block.shared(QUEUE, ti.i32),
+        block.shared(BLOCK, ti.i32),
+        *(tiles, size, ray, backward),
+    )
+
+
+@compile_time
+def _as_values(stroke: Value, ray: bool) -> Value:
+    """Colours lie among the rest, or a compiler would put off their load, and stall."""
+    shape, steps = (stroke.start, stroke.whiten, stroke.log_opacity), (stroke.decay, stroke.bend)
+    return join(*shape, stroke.features, *steps, *((stroke.tilt, 0.0) if ray else ()))
+
+
+@ti.func
+def read_stroke(slot: int, stage: Static) -> Value:
+    values = ti.Vector([stage.strokes[slot + k] for k in ti.static(range(stage.size))])
+    return ti.Struct(
+        start=values[0:2],
+        whiten=values[2:5],
+        log_opacity=values[5],
+        features=values[6:10],
+        decay=values[10],
+        bend=values[11],
+        tilt=values[values.n - 4 : values.n - 1],  # only the ray footprint has one
+    )
+
+
+@ti.func
+def _write_stroke(number: int, splat: Ref, place: int, corner: Ref, stage: Static) -> None:
+    stroke = blending.make_stroke(splat, blending.column_decay(splat), corner + 0.5)
+    values = _as_values(stroke, stage.ray)
+    write_aligned(stage.strokes, number, values)
+    if ti.static(stage.backward):
+        stage.places[number * (stage.size // _QUAD)] = place
+
+
+@ti.func
+def start_cursor(lane: int, stage: Static) -> Value:
+    """Empty the stage. Returns where this thread's tile stands."""
+    block.sync()
+    if lane < _DEPTH:
+        blank = layout.as_record(ti.Vector([0.0] * layout.record_size(stage.ray)), stage.ray)
+        blank.log_opacity = _FAINT
+        _write_stroke(lane * _SLOTS + BATCH, blank, 0, blank.centre, stage)
+    return ti.Struct(
+        tile=quotient(lane, BLOCK // stage.tiles),
+        staged=0,  # batches so far
+        due=0,  # the batches before this one must be done before another is staged
+        batch=0,  # the tile's own
+        mask=0,  # what is left of that
+    )
+
+
+@ti.func
+def _read_mask(cursor: Ref, stage: Static) -> int:
+    return stage.masks[(cursor.batch & _DEPTH - 1) * stage.tiles + cursor.tile]
+
+
+@ti.func
+def stage_batch(
+    cursor: Ref, splat: Ref, present: Ref, place: int, feed: Ref, settings: Ref, stage: Static
+) -> None:
+    """Put each thread's splat, if it has one, in place of the oldest batch."""
+    lane, ring = feed.lane & BLOCK - 1, cursor.staged & _DEPTH - 1
+    first, last = coverage.columns_in_row(splat, feed.corner, settings, stage.ray)
+    last = ti.select(present & (first <= last), last, -1)
+    width, masks = ti.static(BLOCK // stage.tiles), ti.Vector([0] * stage.tiles)
+    for tile in ti.static(range(stage.tiles)):
+        reached = (first < (tile + 1) * width) & (last >= tile * width)
+        masks[tile] = lanes.ballot(reached, lane, feed.whole, stage.votes)
+    block.sync()
+    _write_stroke(ring * _SLOTS + lane, splat, place, feed.corner, stage)
+    if lane == 0:
+        write_aligned(stage.masks, ring, masks)
+        write_aligned(stage.masks, ring + 1 & _DEPTH - 1, masks * 0)  # for tiles that get ahead
+    block.sync()
+    if cursor.batch < cursor.due:  # all its pixels have closed
+        cursor.batch = cursor.staged
+    if cursor.batch == cursor.staged:
+        cursor.mask = _read_mask(cursor, stage)
+    cursor.staged += 1
+
+
+@ti.func
+def set_due(cursor: Ref, everything: Ref) -> None:
+    cursor.due = cursor.staged - ti.select(everything, 0, _DEPTH - 1)
+
+
+@ti.func
+def any_due(cursor: Ref, still_open: Ref) -> Value:
+    """Whether a tile of the subgroup must take more splats before the next batch is staged."""
+    return lanes.any_lane(still_open & (cursor.batch < cursor.due))
+
+
+@ti.func
+def take(cursor: Ref, stage: Static) -> Value:
+    """Where the strokes of the tile's next splats start."""
+    slots = ti.Vector([0] * TOGETHER)
+    first = (cursor.batch & _DEPTH - 1) * (_SLOTS * stage.size)
+    for k in ti.static(range(TOGETHER)):
+        below = cursor.mask - 1
+        cursor.mask &= below
+        slots[k] = (
+            first + ti.math.popcnt(below - cursor.mask) * stage.size
+        )  # with no bit, the blank
+    cursor.batch = ti.min(cursor.batch + ti.select(cursor.mask == 0, 1, 0), cursor.staged)
+    whole = _read_mask(cursor, stage)
+    cursor.mask = ti.select(cursor.mask == 0, whole, cursor.mask)
+    return slots
+
+
+@ti.func
+def read_place(slot: int, stage: Static) -> int:
+    return stage.places[quotient(slot, _QUAD)]
