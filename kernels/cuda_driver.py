@@ -15,6 +15,10 @@ _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 
 
+class _OutOfMemory(RlxError, MemoryError):
+    """A pool makes room and tries again. From any other call, it reaches the user."""
+
+
 class CudaDriver:
     """The first CUDA device. Raises RlxError if there is none."""
 
@@ -35,7 +39,7 @@ class CudaDriver:
 
     def _check(self, function: str, status: int) -> None:
         if status == _OUT_OF_MEMORY:
-            raise MemoryError
+            raise _OutOfMemory("out of memory on cuda")
         if status:
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(status, byref(text))

@@ -1,7 +1,6 @@
 """CUDA memory. It comes from the driver, so it outlives Taichi's runtime."""
 
 import ctypes
-import itertools
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -16,7 +15,7 @@ from rlx_splat.kernels.memory import Block, HostMemory, Memory
 _MOST_PINNED = 512 << 20
 _SMALL_WRITE = 64 << 10
 _DATA_POINTER = 1  # its place in the struct that stands for an array argument
-_MAILBOXES = 4096  # taken in turn: more than the driver queues, so no kernel writes to a reused one
+_MAILBOXES = 4096  # more than the driver queues, so no kernel writes to one that is reused
 
 
 class _PinnedMemory(HostMemory):
@@ -45,7 +44,7 @@ class CudaMemory(Memory):
         self._pinned = _PinnedMemory()
         self._mail = self._pinned.array(8 * _MAILBOXES).view(np.int64).data
         self._mail_address = np.frombuffer(self._mail).ctypes.data
-        self._mailboxes = itertools.cycle(range(_MAILBOXES))
+        self._mailbox = 0
 
     def allocate(self, size: int) -> int:
         return self._driver.allocate(size)
@@ -56,10 +55,10 @@ class CudaMemory(Memory):
     def write(self, handle: int, data: np.ndarray) -> None:
         # The driver reads pinned memory later, when the caller may have changed it. A small array
         # is copied aside, so that a new camera waits for nothing; a large one is waited for.
-        small = len(data) <= _SMALL_WRITE
-        source = data.copy() if small else data
-        self._driver.copy(handle, source.ctypes.data, len(data))
-        if not small:
+        if len(data) <= _SMALL_WRITE:
+            self._driver.send(handle, data.tobytes())
+        else:
+            self._driver.copy(handle, data.ctypes.data, len(data))
             self._driver.synchronize()
 
     def read(self, handle: int, size: int) -> np.ndarray:
@@ -71,7 +70,9 @@ class CudaMemory(Memory):
 
     def mailbox(self) -> tuple[Block, Callable[[], int]]:
         """The word is in the host's memory, so the wait skips any work that is queued later."""
-        mail, place = self._mail, next(self._mailboxes)
+        if self._mail[self._mailbox] < 0:  # a kernel has yet to write there
+            self._mailbox = (self._mailbox + 1) % _MAILBOXES
+        mail, place = self._mail, self._mailbox
         mail[place] = -1
 
         def wait() -> int:

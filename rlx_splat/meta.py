@@ -13,18 +13,16 @@ CLIP = slice(20, 22)  # near, far
 BACKGROUND = slice(22, 25)
 META_SIZE = 25
 
+BLACK = (0, 0, 0)
+
 _FARTHEST = float(np.finfo(np.float32).max)
 
 
-def render_meta(
-    camera: Camera, params: RenderParams, background: ArrayLike = (0, 0, 0)
-) -> np.ndarray:
+def render_meta(camera: Camera, params: RenderParams, background: ArrayLike = BLACK) -> np.ndarray:
     """The float32 vector that the splat ops take as `meta`."""
     check_type("camera", camera, Camera)
     check_type("params", params, RenderParams)
-    meta = np.empty(META_SIZE, np.float32)
-    meta[VIEWMAT] = camera.viewmat.ravel()
-    meta[PINHOLE] = camera.pinhole(params.width, params.height)
-    meta[CLIP] = camera.near, min(camera.far, _FARTHEST)
-    meta[BACKGROUND] = finite_array("background", background, (3,))
-    return meta
+    behind = BLACK if background is BLACK else finite_array("background", background, (3,))
+    lens = camera.pinhole(params.width, params.height)
+    clip = camera.near, min(camera.far, _FARTHEST)
+    return np.array([*camera.viewmat.ravel().tolist(), *lens, *clip, *behind], np.float32)

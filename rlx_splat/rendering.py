@@ -14,7 +14,7 @@ from rlx_splat.ir.graph import Graph
 from rlx_splat.ir.ops.splat import as_backward_params, splat_gradients, splat_inputs
 from rlx_splat.kernels.arrays import DeviceArray
 from rlx_splat.kernels.devices import use_device
-from rlx_splat.meta import VIEWMAT, render_meta
+from rlx_splat.meta import BLACK, VIEWMAT, render_meta
 from rlx_splat.params import BackwardParams, RenderParams
 from rlx_splat.runtime.session import Executable
 from rlx_splat.scene import SCENE_ARRAYS, SH_COUNTS, GaussianScene, SplatArrays
@@ -82,7 +82,7 @@ def render(
     scene: GaussianScene | DeviceScene,
     camera: Camera,
     params: RenderParams | BackwardParams,
-    background: ArrayLike = (0, 0, 0),
+    background: ArrayLike = BLACK,
     device: str = "auto",
     *,
     depth: bool = False,
@@ -102,7 +102,7 @@ def render_backward(
     camera: Camera,
     params: RenderParams | BackwardParams,
     d_rgba: ArrayLike | DeviceArray,
-    background: ArrayLike = (0, 0, 0),
+    background: ArrayLike = BLACK,
     device: str = "auto",
     *,
     d_depth: ArrayLike | DeviceArray | None = None,
