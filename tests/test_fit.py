@@ -58,14 +58,16 @@ def test_steps_read_nothing_and_go_back_if_their_lists_did_not_fit(device, monke
             for _ in range(11):
                 roomy.advance(held)
 
-        monkeypatch.setattr(trainer, "_room_for", lambda entries: entries * 9 // 10)
-        stalls = 0
+        monkeypatch.setattr(trainer, "_room_for", lambda entries: entries // 2)
+        reached = [0]
         while cramped.step < 12:
-            for _ in range(12 - cramped.step):
+            for _ in range(min(3, 12 - cramped.step)):
                 cramped.advance(held)
-            stalls += cramped.state(0).step < 12
+            cramped.catch_up()
+            reached.append(cramped.state(0).step)
+            assert reached[-1] > reached[-2]
         expected, found = roomy.state(0), cramped.state(0)
-    assert stalls and expected.step == 12
+    assert len(reached) > 5 and expected.step == 12
     np.testing.assert_allclose(found.losses, expected.losses, rtol=0.01)
     np.testing.assert_allclose(found.exposures, expected.exposures, atol=0.002)
     assert found.splats.notes[SEEN].sum() == pytest.approx(expected.splats.notes[SEEN].sum(), 0.01)

@@ -62,7 +62,8 @@ class Trainer:
         status = np.zeros(layout.STATUS_SIZE, np.int32)
         status[layout.SKIPPED] = state.skipped
         self._status = device.upload(status)
-        self._room: int | None = None  # without one, a step waits to learn what it needs
+        self._room = 0
+        self._waits_at = state.step  # this step waits to learn the room that it needs
         cameras = [
             render_meta(view.camera.relative_to(origin), RenderParams(view.width, view.height))
             for view in views
@@ -86,7 +87,7 @@ class Trainer:
         status = self._status.numpy()
         self._room = _room_for(int(status[layout.ENTRIES]))
         if status[layout.STALLED]:
-            self.step, self._room = int(status[layout.STALLED]) - 1, None
+            self.step = self._waits_at = int(status[layout.STALLED]) - 1
             status[layout.STALLED] = 0
             self._status.write(status)
         return status
@@ -97,19 +98,20 @@ class Trainer:
         hand_over = round(recipe.hand_over_at * recipe.steps)
         if self.densify.is_due(self.step) or self.step == hand_over:
             self.catch_up()
-        splats, room = self.splats, self._room
+        splats = self.splats
         if self.densify.is_due(self.step):
             # This step must not stall, or it would be taken again from the new splats.
-            splats, room = self.densify(device, splats, self.step), None
+            splats, self._waits_at = self.densify(device, splats, self.step), self.step
         if self.step == hand_over:
             exposures = self._exposures.numpy()
             exposures[:, 1] = kept_from_scene(exposures[:, 0], self._neighbours.numpy())
             self._exposures.write(exposures)
-        with fixed_room(room):
+        waits = self.step == self._waits_at
+        with fixed_room(None if waits else self._room):
             self._descend(device, splats)
         self.splats = splats
         self.step += 1
-        if self._room is None:
+        if waits:
             self.catch_up()
 
     def _descend(self, device: Device, splats: Splats[DeviceArray]) -> None:
