@@ -79,9 +79,15 @@ class BatchProgram(Program):
 
         def each_chunk(trace: Trace) -> None:
             numbers = {name: trace.known[name] for name in (CHUNK, "worker.0")}
+            trace.known["zero.0"] = hold(-trace.hidden_zero())
             for stage in self.stages:
                 own = self.trace(arguments, stage)
-                own.apart(stage.description(), partial(_emit_stage, stage), **numbers)
+                call = own.apart(stage.description(), partial(_emit_stage, stage), **numbers)
+                call()
+                # LLVM inlines a function that is called once, and takes a minute over many stages
+                # in one. So there is a second call, which never runs.
+                with trace.when(terms.at_least(symbol("zero.0"), 1)):
+                    call()
 
         whole.cores(batch.chunks, batch.workers, None, each_chunk)
 

@@ -43,18 +43,22 @@ def cpu_cores() -> int:
     return ti.lang.impl.current_cfg().cpu_max_num_threads
 
 
-def call_function(
+def function_for(
     description: bytes,
     kinds: Sequence[Any],
     emit: Callable[[Sequence[Value]], None],
-    arguments: Sequence[Value],
-) -> None:
-    """From the kernel that is being traced, call a new function whose body `emit` traces.
+) -> Callable[..., None]:
+    """A new function whose body `emit` traces, for the kernel that is being traced to call.
 
     Taichi's cache key for a kernel has its functions in a random order, or not at all. So they are
     left out of it, and a digest of `description`, which must determine the body, is put in.
     """
     digest = hashlib.sha256(_tracer_version() + description).digest()
     ti.lang.impl.expr_init(ti.lang.expr.Expr(int.from_bytes(digest[:7]), dtype=ti.i64))
-    with setting("offline_cache", False):
-        ti.real_func(function_of("tensor_stage", kinds, emit))(*arguments)
+    function = ti.real_func(function_of("tensor_stage", kinds, emit))
+
+    def call(*arguments: Value) -> None:
+        with setting("offline_cache", False):
+            function(*arguments)
+
+    return call

@@ -7,6 +7,7 @@ uses, because a stage is data and has no Python source for that front end to rea
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from rlx_splat.kernels.lanes import target
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor import scalars, terms
 from rlx_splat.kernels.tensor.scalars import COMPUTED_AS, STORED_AS, Expr, hold
-from rlx_splat.kernels.tensor.source import call_function
+from rlx_splat.kernels.tensor.source import function_for
 from rlx_splat.kernels.tensor.stage import Axis, Store
 from rlx_splat.kernels.tensor.terms import FLOAT, TRUE, Term
 from rlx_splat.symbolic import Atom, Dim, Symbolic, ceil_div, never_negative, terms_of
@@ -106,8 +107,10 @@ class Trace:
         _builder().begin_frontend_if_false()
         _builder().pop_scope()
 
-    def apart(self, description: bytes, work: Callable[["Trace"], None], **numbers: Value) -> None:
-        """Trace `work` as a function of its own, which LLVM then inlines.
+    def apart(
+        self, description: bytes, work: Callable[["Trace"], None], **numbers: Value
+    ) -> Callable[[], None]:
+        """`work` as a function of its own. The result traces a call of it.
 
         A kernel fetches an array's address again after every store, which keeps loops from being
         vectorised. A function holds its arguments in registers.
@@ -123,7 +126,7 @@ class Trace:
             _Retyped(array, kind) if argument.dtype.shape else array
             for (argument, array), kind in zip(self.arrays.items(), kinds, strict=False)
         ]
-        call_function(description, kinds, emit, [*arrays, *numbers.values()])
+        return partial(function_for(description, kinds, emit), *arrays, *numbers.values())
 
     def blocks(
         self,
@@ -176,9 +179,9 @@ class Trace:
         with self._range(workers) as number:
             # LLVM must not know the bounds. It would write many small stages out as one block of
             # code, on which its back end can work for ever.
-            worker = self.known["worker.0"] = number + self._hidden_zero()
+            worker = self.known["worker.0"] = number + self.hidden_zero()
             if apart:
-                self.apart(apart, each_worker, **{"worker.0": worker})
+                self.apart(apart, each_worker, **{"worker.0": worker})()
             else:
                 each_worker(self)
 
@@ -271,7 +274,7 @@ class Trace:
                 return result
         args = list(map(self.value, term.args))
         if target.name in ("vulkan", "metal") and _needs_hiding(term):
-            zero, floats = self._hidden_zero(), [arg.dtype == FLOAT for arg in term.args]
+            zero, floats = self.hidden_zero(), [arg.dtype == FLOAT for arg in term.args]
             args = [
                 hold(scalars.hidden(x, zero)) if f else x for x, f in zip(args, floats, strict=True)
             ]
@@ -284,7 +287,7 @@ class Trace:
     def apply(self, op: str, given: np.dtype, result: np.dtype, *args: Value) -> Value:
         return scalars.apply(op, given, result, *args)
 
-    def _hidden_zero(self) -> Value:
+    def hidden_zero(self) -> Value:
         """Zero, but not to the compiler."""
         return next(iter(self.arrays.values())).shape[0] >> 31
 

@@ -30,7 +30,9 @@ from rlx_splat.symbolic import Dim, symbol, symbols_in
 
 _FEWEST_ITEMS = 16
 _MOST_STAGES = 64
-_LEAST_PRODUCTS = 1 << 20  # fewer are not worth the longer compile
+_LEAST_PRODUCTS = (
+    1 << 20
+)  # in the average stage that has any; fewer are not worth the longer compile
 # A copy in or out moves one lane at a time. It takes this many products to make up for it, and
 # fewer in a convolution, which would have to write its windows out for BLAS.
 _PRODUCTS_PER_COPY, _WINDOWED_PER_COPY = 64, 8
@@ -220,8 +222,9 @@ class _Rewriter:
 
 def _launch(members: Sequence[_Member], wanted: set[Buffer], about: About) -> list[Launch | Stage]:
     """The launch and the stages that finish its reductions, or nothing if it would not pay."""
-    products = sum(_products(member.stage, about) for member in members)
-    if products < _LEAST_PRODUCTS:
+    counts = [count for member in members if (count := _products(member.stage, about))]
+    products = sum(counts)
+    if not counts or products < _LEAST_PRODUCTS * len(counts):
         return []
     items, lanes, cores = members[0].axis.extent, vector_lanes(), cpu_cores()
     chunks = ceil(about(items) / lanes)
