@@ -13,6 +13,7 @@ from rlx_splat.errors import RlxError
 
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
+_SHARED_BYTES = 81
 
 
 class _OutOfMemory(RlxError, MemoryError):
@@ -60,6 +61,12 @@ class CudaDriver:
         text = ctypes.create_string_buffer(256)
         self._call("cuDeviceGetName", text, len(text), self._device)
         return text.value.decode()
+
+    def shared_bytes(self) -> int:
+        """The shared memory of one multiprocessor."""
+        size = c_int()
+        self._call("cuDeviceGetAttribute", byref(size), _SHARED_BYTES, self._device)
+        return size.value
 
     def free_bytes(self) -> int:
         free, total = c_size_t(), c_size_t()

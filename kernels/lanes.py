@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rlx_splat.kernels.cuda_driver import cuda_driver
 from rlx_splat.kernels.language import Ints, Nothing, Ref, Static, Value, compile_time, ti
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 WARP = 32  # threads in a block that may call `ballot`
 _WHOLE_WARP = 0xFFFFFFFF
 _WIDEST_TEAM = 8
+_ROOMY_BYTES = 160 << 10
 LEAST_EXPONENT = -60.0  # below this `exp` may give zero, which keeps products from denormals
 
 
@@ -33,6 +35,9 @@ class Target:
     # It also takes every fence for a barrier of the whole block, and Taichi puts one before each
     # integer atomic: so those may stand only in loops that the whole block turns alike.
     software: bool = False
+    # Whether shared memory is so plentiful that 8 KB for each subgroup leaves the GPU full. That
+    # holds for CUDA on data-centre cards. Under Vulkan the same cards slow down in proportion.
+    roomy: bool = False
     # Whether 64-bit words are declared as floats. On CUDA, Taichi takes a 64-bit integer to be
     # aligned to four bytes, so each access to one becomes two.
     float_longs: bool = False
@@ -62,6 +67,7 @@ def describe_target(device: "Device") -> int:
     target.blocks = 256 if device.software else 3072
     target.warps = 1024 if device.software else 16384
     target.software = device.software
+    target.roomy = device.name == "cuda" and cuda_driver().shared_bytes() >= _ROOMY_BYTES
     target.float_longs = device.name == "cuda"
     return width
 

@@ -41,6 +41,12 @@ def column_decay(splat: Ref) -> float:
 
 
 @ti.func
+def bend(c: float) -> float:
+    """The log of the ratio of one pixel's Gaussian to that above it, where v is 0 above."""
+    return -0.5 * c * c
+
+
+@ti.func
 def make_stroke(splat: Ref, decay: float, top: Ref) -> Value:
     """A splat as a row of columns takes it. `top` is the centre of their first pixel."""
     a, b, c = splat.whiten
@@ -50,7 +56,7 @@ def make_stroke(splat: Ref, decay: float, top: Ref) -> Value:
         whiten=splat.whiten,
         log_opacity=splat.log_opacity,
         decay=decay,
-        bend=-0.5 * c * c,
+        bend=bend(c),
         features=splat.features,
         tilt=splat.tilt,
     )

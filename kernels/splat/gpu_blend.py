@@ -201,7 +201,7 @@ def blend_backward(
                         share = blending.blend_backward(column, stroke, lane, settings, variant)
                         _add_moments(
                             moments,
-                            gpu_stage.read_place(slots[k], stage),
+                            stroke.place,
                             share,
                             held,
                             lane,

@@ -11,7 +11,7 @@ from rlx_splat.kernels.splat.gpu_stage import BATCH, BLOCK, QUEUE
 from rlx_splat.kernels.splat.layout import TILE_HEIGHT, TILES_PER_STRIP
 from rlx_splat.kernels.vectors import as_floats, quotient
 
-_LOADS = 4  # of list entries, that a thread has in flight
+_LOADS = (QUEUE - BATCH) // BLOCK  # of list entries, that a thread has in flight
 
 
 @ti.func
@@ -107,4 +107,4 @@ def next_batch(
     splat, present = layout.as_record(as_floats(feed.found), stage.ray), feed.lane < feed.fetched
     gpu_stage.stage_batch(cursor, splat, present, place, feed, settings, stage)
     _fetch(feed, lists, records, stage)
-    gpu_stage.set_due(cursor, stop | (feed.fetched == 0))
+    gpu_stage.set_due(cursor, stop | (feed.fetched == 0), stage)

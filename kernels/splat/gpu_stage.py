@@ -14,49 +14,49 @@ from rlx_splat.kernels.vectors import join, quotient, write_aligned
 BLOCK = lanes.WARP
 BATCH = BLOCK
 TOGETHER = 2  # splats that a tile takes at a time
-QUEUE = 256  # list entries that wait for the stage, in a ring
-_DEPTH = 4  # batches
+QUEUE = 128  # list entries that wait for the stage, in a ring
 _SLOTS = BATCH + 1  # in a batch: the last is a blank, for a tile that has no splat left
 _FAINT = -1e3  # the blank's log opacity
-_QUAD = 4  # floats in one load
 
 
 class Stage(NamedTuple):
     """A block's shared memory, and how its row is divided."""
 
     strokes: Any
-    places: Any  # of the strokes' moments
     masks: Any
     queue: Any
     votes: Any
+    depth: int  # in batches
     tiles: int  # in the row
-    size: int  # of a stroke
+    size: int  # of a stroke, in whole 16-byte loads
     ray: bool
     backward: bool
 
 
 @compile_time
 def make_stage(ray: bool, tile_width: int, backward: bool) -> Stage:
+    depth = 4 if lanes.target.roomy else 2
     tiles, size = BLOCK // tile_width, 16 if ray else 12
     return Stage(
-        block.shared(_DEPTH * _SLOTS * size, ti.f32),
-        block.shared(_DEPTH * _SLOTS * size // _QUAD, ti.i32) if backward else None,
-        block.shared(_DEPTH * tiles, ti.i32),
+        block.shared(depth * _SLOTS * size, ti.f32),
+        block.shared(depth * tiles, ti.i32),
         block.shared(QUEUE, ti.i32),
         block.shared(BLOCK, ti.i32),
-        *(tiles, size, ray, backward),
+        *(depth, tiles, size, ray, backward),
     )
 
 
 @compile_time
-def _as_values(stroke: Value, ray: bool) -> Value:
+def _as_values(stroke: Value, place: Value, stage: Stage) -> Value:
     """Colours lie among the rest, or a compiler would put off their load, and stall."""
-    shape, steps = (stroke.start, stroke.whiten, stroke.log_opacity), (stroke.decay, stroke.bend)
-    return join(*shape, stroke.features, *steps, *((stroke.tilt, 0.0) if ray else ()))
+    shape = stroke.start, stroke.whiten, stroke.log_opacity
+    last = ti.bit_cast(place, ti.f32) if stage.backward else stroke.bend
+    return join(*shape, stroke.features, stroke.decay, last, *(stroke.tilt, 0.0) * stage.ray)
 
 
 @ti.func
 def read_stroke(slot: int, stage: Static) -> Value:
+    """In the backward it also has the `place` of its moments."""
     values = ti.Vector([stage.strokes[slot + k] for k in ti.static(range(stage.size))])
     return ti.Struct(
         start=values[0:2],
@@ -64,7 +64,8 @@ def read_stroke(slot: int, stage: Static) -> Value:
         log_opacity=values[5],
         features=values[6:10],
         decay=values[10],
-        bend=values[11],
+        bend=blending.bend(values[4]) if ti.static(stage.backward) else values[11],
+        place=ti.bit_cast(values[11], ti.i32),
         tilt=values[values.n - 4 : values.n - 1],  # only the ray footprint has one
     )
 
@@ -72,17 +73,15 @@ def read_stroke(slot: int, stage: Static) -> Value:
 @ti.func
 def _write_stroke(number: int, splat: Ref, place: int, corner: Ref, stage: Static) -> None:
     stroke = blending.make_stroke(splat, blending.column_decay(splat), corner + 0.5)
-    values = _as_values(stroke, stage.ray)
+    values = _as_values(stroke, place, stage)
     write_aligned(stage.strokes, number, values)
-    if ti.static(stage.backward):
-        stage.places[number * (stage.size // _QUAD)] = place
 
 
 @ti.func
 def start_cursor(lane: int, stage: Static) -> Value:
     """Empty the stage. Returns where this thread's tile stands."""
     block.sync()
-    if lane < _DEPTH:
+    if lane < stage.depth:
         blank = layout.as_record(ti.Vector([0.0] * layout.record_size(stage.ray)), stage.ray)
         blank.log_opacity = _FAINT
         _write_stroke(lane * _SLOTS + BATCH, blank, 0, blank.centre, stage)
@@ -97,7 +96,7 @@ def start_cursor(lane: int, stage: Static) -> Value:
 
 @ti.func
 def _read_mask(cursor: Ref, stage: Static) -> int:
-    return stage.masks[(cursor.batch & _DEPTH - 1) * stage.tiles + cursor.tile]
+    return stage.masks[(cursor.batch & stage.depth - 1) * stage.tiles + cursor.tile]
 
 
 @ti.func
@@ -105,7 +104,7 @@ def stage_batch(
     cursor: Ref, splat: Ref, present: Ref, place: int, feed: Ref, settings: Ref, stage: Static
 ) -> None:
     """Put each thread's splat, if it has one, in place of the oldest batch."""
-    lane, ring = feed.lane & BLOCK - 1, cursor.staged & _DEPTH - 1
+    lane, ring = feed.lane & BLOCK - 1, cursor.staged & stage.depth - 1
     first, last = coverage.columns_in_row(splat, feed.corner, settings, stage.ray)
     last = ti.select(present & (first <= last), last, -1)
     width, masks = ti.static(BLOCK // stage.tiles), ti.Vector([0] * stage.tiles)
@@ -116,7 +115,9 @@ def stage_batch(
     _write_stroke(ring * _SLOTS + lane, splat, place, feed.corner, stage)
     if lane == 0:
         write_aligned(stage.masks, ring, masks)
-        write_aligned(stage.masks, ring + 1 & _DEPTH - 1, masks * 0)  # for tiles that get ahead
+        write_aligned(
+            stage.masks, ring + 1 & stage.depth - 1, masks * 0
+        )  # for tiles that get ahead
     block.sync()
     if cursor.batch < cursor.due:  # all its pixels have closed
         cursor.batch = cursor.staged
@@ -126,8 +127,8 @@ def stage_batch(
 
 
 @ti.func
-def set_due(cursor: Ref, everything: Ref) -> None:
-    cursor.due = cursor.staged - ti.select(everything, 0, _DEPTH - 1)
+def set_due(cursor: Ref, everything: Ref, stage: Static) -> None:
+    cursor.due = cursor.staged - ti.select(everything, 0, stage.depth - 1)
 
 
 @ti.func
@@ -140,7 +141,7 @@ def any_due(cursor: Ref, still_open: Ref) -> Value:
 def take(cursor: Ref, stage: Static) -> Value:
     """Where the strokes of the tile's next splats start."""
     slots = ti.Vector([0] * TOGETHER)
-    first = (cursor.batch & _DEPTH - 1) * (_SLOTS * stage.size)
+    first = (cursor.batch & stage.depth - 1) * (_SLOTS * stage.size)
     for k in ti.static(range(TOGETHER)):
         below = cursor.mask - 1
         cursor.mask &= below
@@ -151,8 +152,3 @@ def take(cursor: Ref, stage: Static) -> Value:
     whole = _read_mask(cursor, stage)
     cursor.mask = ti.select(cursor.mask == 0, whole, cursor.mask)
     return slots
-
-
-@ti.func
-def read_place(slot: int, stage: Static) -> int:
-    return stage.places[quotient(slot, _QUAD)]
