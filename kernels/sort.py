@@ -128,8 +128,8 @@ def _gather(
         if wanted != 0:
             place = ti.atomic_add(tally[_GATHERED], ti.math.popcnt(wanted))
             for k in ti.static(range(_EACH)):
-                if wanted & 1 << k != 0:
-                    keys[ti.min(place, CAPACITY)] = found[k]
+                if (wanted & 1 << k != 0) & (place < CAPACITY):
+                    keys[place] = found[k]
                     place += 1
         first += CAPACITY
     if below > 0:
@@ -151,7 +151,7 @@ def sort_part(
 
     The keys' low halves, all below `low_limit`, go to the same places in `out`.
     """
-    keys = block.shared(CAPACITY + 1, ti.i64)
+    keys = block.shared(CAPACITY, ti.i64)
     starts = block.shared(CAPACITY + 1, ti.i32)
     scan = block.shared(block.scan_size(BLOCK), ti.i32)
     tally = block.shared(4, ti.i32)
