@@ -16,6 +16,11 @@ def join(*parts: Any) -> Value:
     return ti.types.vector(size, ti.f32)(*parts)
 
 
+@compile_time
+def member(struct: Value, name: str) -> Value:
+    return getattr(struct, name)
+
+
 @ti.func
 def bounded(start: int, size: Static) -> int:
     """`start`, in a form that shows the compiler that no offset overflows it.

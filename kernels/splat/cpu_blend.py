@@ -33,7 +33,7 @@ from rlx_splat.kernels.splat.layout import (
     moments_place,
     read_record,
 )
-from rlx_splat.kernels.vectors import read_vector, write_vector
+from rlx_splat.kernels.vectors import member, read_vector, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _TILES = STRIPS * TILES_PER_STRIP
@@ -53,21 +53,16 @@ def _numbers(column: Any) -> list[tuple[int, str, tuple[int, ...]]]:
     return [(row, name, index) for row, (name, index) in enumerate(every)]
 
 
-@compile_time
-def _member(column: Any, name: str) -> Any:
-    return getattr(column, name)
-
-
 @ti.func
 def _load(column: Ref, state: Ref, x: int) -> None:
     for row, name, index in ti.static(_numbers(column)):
-        _member(column, name)[index] = state[row * TILE_WIDTH + x]
+        member(column, name)[index] = state[row * TILE_WIDTH + x]
 
 
 @ti.func
 def _save(column: Ref, state: Ref, x: int) -> None:
     for row, name, index in ti.static(_numbers(column)):
-        state[row * TILE_WIDTH + x] = _member(column, name)[index]
+        state[row * TILE_WIDTH + x] = member(column, name)[index]
 
 
 @ti.func

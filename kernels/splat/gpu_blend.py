@@ -39,9 +39,7 @@ def _store_rows(rgba: Ref, staged: Ref, corner: Ref, lane: int, settings: Ref) -
         for part in ti.static(range(2)):
             item = part * BLOCK + lane
             pair = read_aligned(staged, row * 2 * BLOCK + item, 2)
-            if (corner.x + quotient(item, 2) < settings.size.x) & (
-                corner.y + row < settings.size.y
-            ):
+            if (corner + ti.Vector([quotient(item, 2), row]) < settings.size).all():
                 write_long(rgba, 2 * first + item, as_pair(pair.x, pair.y))
 
 

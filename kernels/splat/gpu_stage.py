@@ -115,9 +115,8 @@ def stage_batch(
     _write_stroke(ring * _SLOTS + lane, splat, place, feed.corner, stage)
     if lane == 0:
         write_aligned(stage.masks, ring, masks)
-        write_aligned(
-            stage.masks, ring + 1 & stage.depth - 1, masks * 0
-        )  # for tiles that get ahead
+        # A tile that gets ahead finds nothing. Those on the oldest batch already hold its mask.
+        write_aligned(stage.masks, ring + 1 & stage.depth - 1, masks * 0)
     block.sync()
     if cursor.batch < cursor.due:  # all its pixels have closed
         cursor.batch = cursor.staged
@@ -145,9 +144,8 @@ def take(cursor: Ref, stage: Static) -> Value:
     for k in ti.static(range(TOGETHER)):
         below = cursor.mask - 1
         cursor.mask &= below
-        slots[k] = (
-            first + ti.math.popcnt(below - cursor.mask) * stage.size
-        )  # with no bit, the blank
+        lowest = ti.math.popcnt(below - cursor.mask)  # the blank, if no bit was set
+        slots[k] = first + lowest * stage.size
     cursor.batch = ti.min(cursor.batch + ti.select(cursor.mask == 0, 1, 0), cursor.staged)
     whole = _read_mask(cursor, stage)
     cursor.mask = ti.select(cursor.mask == 0, whole, cursor.mask)

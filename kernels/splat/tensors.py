@@ -17,7 +17,7 @@ from rlx_splat.kernels.language import (
 )
 from rlx_splat.kernels.splat import coverage, listing, view
 from rlx_splat.kernels.splat.layout import read_record
-from rlx_splat.kernels.vectors import write_vector
+from rlx_splat.kernels.vectors import member, write_vector
 from rlx_splat.meta import BACKGROUND, CLIP, PINHOLE, VIEWMAT
 
 PINHOLE_IN_K = (0, 4, 2, 5)
@@ -93,12 +93,7 @@ def _column(splat: Ref, packed: Ref, name: Static) -> Value:
         conics=ti.Vector([a * a + b * b, b * c, c * c]),
         opacities=ti.Vector([ti.exp(splat.log_opacity)]),
     )
-    return _member(columns, name)
-
-
-@compile_time
-def _member(columns: Value, name: str) -> Value:
-    return getattr(columns, name)
+    return member(columns, name)
 
 
 @ti.kernel
