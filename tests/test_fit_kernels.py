@@ -81,7 +81,9 @@ def test_scores_match_their_definitions(device):
     photo = rs.View.from_image(np.full((20, 30, 3), 0.6), CAMERA, known).load()
     psnr, ssim = score(device, np.full((20, 30, 4), 0.5), photo)
     assert psnr == pytest.approx(20)
-    assert ssim == pytest.approx((2 * 0.5 * 0.6 + 1e-4) / (0.5**2 + 0.6**2 + 1e-4), abs=1e-4)
+    # A flat picture's variance is all rounding, which a shader compiler may regroup.
+    tolerance = 1e-6 if device == "cpu" else 1e-4
+    assert ssim == pytest.approx((2 * 0.5 * 0.6 + 1e-4) / (0.5**2 + 0.6**2 + 1e-4), tolerance)
     known[:, :10] = False
     photo = rs.View.from_image(np.ones((20, 30, 3)), CAMERA, known).load()
     assert score(device, np.full((20, 30, 4), 2) * known[..., None], photo) == pytest.approx(
