@@ -45,6 +45,18 @@ def start_trainer(held, cache, views):
     return trainer.Trainer(held, views, DevicePhotos(cache, 1 << 30), origin, recipe, 0, state)
 
 
+def test_densifying_frees_idle_memory(monkeypatch):
+    views, idle = as_views(small_photos()), 200 << 20
+    with rs.PhotoCache(views, 1 << 30) as cache, use_device("cpu") as held:
+        fit = start_trainer(held, cache, views)
+        while not fit.densify.is_due(fit.step):
+            fit.advance(held)
+        held.memory.take(idle)
+        monkeypatch.setattr(held.memory, "peak_bytes", 0)
+        fit.advance(held)
+        assert held.memory.held_bytes - held.memory.used_bytes() < idle
+
+
 @pytest.mark.parametrize("device", ["vulkan", "cuda", "metal"], indirect=True)
 def test_steps_read_nothing_and_go_back_if_their_lists_did_not_fit(device, monkeypatch):
     views = as_views(small_photos())

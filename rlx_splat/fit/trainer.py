@@ -30,6 +30,7 @@ from rlx_splat.scene import SH_COUNTS
 
 _SMALLEST_SIDE = 64  # photos are not shrunk below this
 _BLEND = 0.12  # the share of the run over which a change is brought in
+_ALWAYS_IDLE = 128 << 20  # bytes that the device's pool may keep
 _LOOK_AHEAD = 32  # photos that are decoded before their turn
 
 
@@ -100,6 +101,9 @@ class Trainer:
             self.catch_up()
         splats = self.splats
         if self.densify.is_due(self.step):
+            memory = device.memory
+            if memory.held_bytes - memory.used_bytes() > max(memory.peak_bytes // 2, _ALWAYS_IDLE):
+                memory.trim()  # the buffers of earlier counts of splats would pile up
             # This step must not stall, or it would be taken again from the new splats.
             splats, self._waits_at = self.densify(device, splats, self.step), self.step
         if self.step == hand_over:
