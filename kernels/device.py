@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from rlx_splat.cores import usable_cores
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels import lanes
 from rlx_splat.kernels.arrays import DeviceArray, as_bytes, on_host
@@ -30,12 +31,6 @@ _LONGEST_LOCK_SECONDS = 600
 _spare_folders: list[str] = []
 
 
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _start_taichi(name: str) -> None:
     overruling = os.environ.pop("TI_ARCH", None)
     try:
@@ -47,7 +42,7 @@ def _start_taichi(name: str) -> None:
                 # LLVM and SPIR-V have their own optimisers. Taichi's are slow, and they move
                 # shared-memory accesses as if no other thread could see them.
                 advanced_optimization=False,
-                cpu_max_num_threads=_cores(),
+                cpu_max_num_threads=usable_cores(),
                 # Threads take blocks of a loop as they come free. Taichi would otherwise ignore
                 # `block_dim`, and give any loop of up to 512 iterations to one thread.
                 make_cpu_multithreading_loop=False,

@@ -9,7 +9,7 @@ from tests.conftest import ROOT
 
 # A part may import from those in earlier rows.
 LAYERS = [
-    "errors",
+    "cores errors",
     "checks symbolic",
     "camera params",
     "viewpoint",

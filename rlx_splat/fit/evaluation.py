@@ -1,9 +1,9 @@
 """Scoring a scene against photos."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import call
 from statistics import fmean
 
 import numpy as np
@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike
 
 from rlx_splat.capture import Photo, View
 from rlx_splat.checks import finite_array
+from rlx_splat.cores import thread_count
 from rlx_splat.errors import RlxError
-from rlx_splat.io.capture.cache import PhotoCache, thread_count
+from rlx_splat.io.capture.cache import PhotoCache
+from rlx_splat.io.threads import map_ahead
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.params import RenderParams
 from rlx_splat.rendering import DeviceScene, render, to_device
@@ -59,21 +61,14 @@ def evaluate(
     resident = scene if isinstance(scene, DeviceScene) else to_device(scene, device)
     device = resident.device if device == "auto" else device
 
-    def show(sink: PictureSink, number: int, photo: Photo, rgba: np.ndarray) -> None:
-        taken = photo.pixels / np.float32(255)
-        expected = taken[..., :3] + (1 - taken[..., 3:]) * behind
-        sink(number, views[number], rgba[..., :3].clip(0, 1), expected)
-
     from rlx_splat.fit.metrics import compare
 
     largest = max(view.width * view.height for view in views)
     threads = min(thread_count(), max(1, _PIXELS_AT_ONCE // largest))
-    showing: deque[Future[None]] = deque()
     scores = []
-    with (
-        PhotoCache(views, 5 * largest * (threads + 1)) as photos,
-        ThreadPoolExecutor(threads, "rlx-splat-pictures") as pool,
-    ):
+
+    def score_each(photos: PhotoCache) -> Iterator[Callable[[], None]]:
+        """Score the views in turn, and yield the calls that show their pictures."""
         for number, view in enumerate(views):
             photos.prefetch(range(number, min(number + threads + 1, len(views))))
             params = RenderParams(view.width, view.height)
@@ -83,11 +78,15 @@ def evaluate(
                 if found := compare(held, rgba, photo, behind):
                     scores.append(ViewScore(view.name, *found))
             if on_pictures:
-                showing.append(pool.submit(show, on_pictures, number, photo, rgba.numpy()))
-            if len(showing) > threads:
-                showing.popleft().result()
-        for future in showing:
-            future.result()
+                yield partial(show, on_pictures, number, photo, rgba.numpy())
+
+    def show(sink: PictureSink, number: int, photo: Photo, rgba: np.ndarray) -> None:
+        taken = photo.pixels / np.float32(255)
+        expected = taken[..., :3] + (1 - taken[..., 3:]) * behind
+        sink(number, views[number], rgba[..., :3].clip(0, 1), expected)
+
+    with PhotoCache(views, 5 * largest * (threads + 1)) as photos:
+        list(map_ahead(call, score_each(photos), threads))
     if not scores:
         raise RlxError("the masks hide every pixel of the photos that are scored")
     return Scores(fmean(s.psnr for s in scores), fmean(s.ssim for s in scores), scores)

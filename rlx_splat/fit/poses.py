@@ -11,11 +11,11 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+from rlx_splat.cores import thread_count
 from rlx_splat.errors import RlxError
 from rlx_splat.fit.folder import FitFolder
 from rlx_splat.fit.progress import FitProgress, OnProgress
 from rlx_splat.io.capture import find_poses
-from rlx_splat.io.capture.cache import thread_count
 from rlx_splat.io.capture.colmap_files import read_images
 from rlx_splat.io.capture.finder import IMAGE_SUFFIXES
 from rlx_splat.io.capture.photos import camera_of

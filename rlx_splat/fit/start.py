@@ -6,12 +6,13 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from rlx_splat.capture import View
+from rlx_splat.cores import thread_count
 from rlx_splat.errors import RlxError
 from rlx_splat.fit.gaps import fill_gaps, sample
 from rlx_splat.fit.recipe import Recipe
 from rlx_splat.fit.splats import Splats
 from rlx_splat.fit.stereo import stereo_points
-from rlx_splat.io.capture.cache import PhotoCache, thread_count
+from rlx_splat.io.capture.cache import PhotoCache
 from rlx_splat.kernels.fit import layout
 
 _SMALLEST, _LARGEST = 3e-4, 0.03  # a first splat's size, over its distance

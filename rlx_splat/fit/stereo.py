@@ -16,7 +16,8 @@ from scipy import ndimage
 
 from rlx_splat.capture import Photo, View
 from rlx_splat.checks import check_integer
-from rlx_splat.io.capture.cache import PhotoCache, thread_count
+from rlx_splat.cores import thread_count
+from rlx_splat.io.capture.cache import PhotoCache
 from rlx_splat.io.capture.resample import image_pixels, shared_image
 
 MAX_REFERENCES = 48

@@ -60,9 +60,8 @@ def train(
             memory = device_memory(device_name)
         report(FitProgress("reading photos"))
         cache.wait()
-        if (
-            state is not None
-        ):  # a preset may have other steps than in the release that began the fit
+        # A preset may have other steps than in the release that began the fit.
+        if state is not None:
             settings = replace(settings, steps=settings.steps or len(state.losses))
         recipe, origin = settings.recipe(views, memory), scene_origin(views)
 

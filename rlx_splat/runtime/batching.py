@@ -30,9 +30,8 @@ from rlx_splat.symbolic import Dim, symbol, symbols_in
 
 _FEWEST_ITEMS = 16
 _MOST_STAGES = 64
-_LEAST_PRODUCTS = (
-    1 << 20
-)  # in the average stage that has any; fewer are not worth the longer compile
+# In the average stage that has any. Fewer are not worth the longer compile.
+_LEAST_PRODUCTS = 1 << 20
 # A copy in or out moves one lane at a time. It takes this many products to make up for it, and
 # fewer in a convolution, which would have to write its windows out for BLAS.
 _PRODUCTS_PER_COPY, _WINDOWED_PER_COPY = 64, 8

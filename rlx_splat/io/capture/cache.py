@@ -1,6 +1,5 @@
 """Decoded photos, kept under a memory bound."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -9,14 +8,7 @@ from typing import Self
 
 from rlx_splat.capture import Photo, View
 from rlx_splat.checks import check_integer
-
-MAX_THREADS = 16
-
-
-def thread_count() -> int:
-    """How many threads are worth starting for work that releases the GIL."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+from rlx_splat.cores import thread_count
 
 
 class PhotoCache:
