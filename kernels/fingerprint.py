@@ -32,6 +32,7 @@ def _read_sources() -> dict[str, bytes]:
 
 
 _SOURCES = _read_sources()
+SOURCES_DIGEST = hashlib.sha256(b"".join(_SOURCES.values()) or os.urandom(16)).digest()
 
 
 def sources_unchanged() -> bool:
@@ -82,6 +83,6 @@ def fingerprint(function: Any, arguments: Sequence[object]) -> bytes | None:
     origin = _origin(function)
     if origin is None or not _is_plain(tuple(arguments)):
         return None
-    facts = [sys.version, *_SOURCES.values(), origin, arguments]
+    facts = [sys.version, SOURCES_DIGEST, origin, arguments]
     facts += _globals_in_reach(origin[0], set())
     return hashlib.sha256(repr(facts).encode()).digest()

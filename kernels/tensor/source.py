@@ -3,13 +3,10 @@
 import hashlib
 import linecache
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import count
-from pathlib import Path
 from typing import Any
 
-from rlx_splat import symbolic
-from rlx_splat.kernels import lanes
+from rlx_splat.kernels.fingerprint import SOURCES_DIGEST
 from rlx_splat.kernels.language import Value, compile_time, setting, ti
 
 _serial_numbers = count()
@@ -30,15 +27,6 @@ def function_of(name: str, kinds: Sequence[Any], emit: Callable[[Sequence[Value]
     return scope[name]
 
 
-@cache
-def _tracer_version() -> bytes:
-    """A digest of the code that turns a stage into a kernel."""
-    files = sorted(Path(__file__).parent.glob("*.py")) + [
-        Path(m.__file__ or "") for m in (lanes, symbolic)
-    ]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
-
-
 def cpu_cores() -> int:
     return ti.lang.impl.current_cfg().cpu_max_num_threads
 
@@ -53,7 +41,7 @@ def function_for(
     Taichi's cache key for a kernel has its functions in a random order, or not at all. So they are
     left out of it, and a digest of `description`, which must determine the body, is put in.
     """
-    digest = hashlib.sha256(_tracer_version() + description).digest()
+    digest = hashlib.sha256(SOURCES_DIGEST + description).digest()
     ti.lang.impl.expr_init(ti.lang.expr.Expr(int.from_bytes(digest[:7]), dtype=ti.i64))
     function = ti.real_func(function_of("tensor_stage", kinds, emit))
 
