@@ -1,6 +1,5 @@
-"""All that differs between back ends inside a kernel: lane exchange, votes and the exponential."""
+"""What kernels know of their back end, and what they do in its own way: lane exchange and votes."""
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,6 @@ WARP = 32  # threads in a block that may call `ballot`
 _WHOLE_WARP = 0xFFFFFFFF
 _WIDEST_TEAM = 8
 _ROOMY_BYTES = 160 << 10
-LEAST_EXPONENT = -60.0  # below this `exp` may give zero, which keeps products from denormals
 
 
 @dataclass
@@ -184,44 +182,3 @@ def team_sums(values: Ref, lane: int, exchange: Ref) -> Value:
         else:
             sums[r] = _fold_in_shared(values, first, count, lane, exchange)
     return sums
-
-
-# 2 ** f for f in [-1/2, 1/2], highest power first; the relative error is 1e-7.
-_EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(
-    kind=np.polynomial.Polynomial
-)
-_EXP2_TERMS = tuple(float(term) for term in _EXP2.coef[::-1])
-_LOG2_E = math.log2(math.e)
-_ROUNDER = 1.5 * 2**23  # a sum with this has the nearest integer in its low bits
-_ROUNDER_BITS = int(np.float32(_ROUNDER).view(np.int32))
-
-
-@ti.func
-def bounded_exp(x: float) -> float:
-    """e ** x for x between -87 and 88.
-
-    Shaders have an instruction for it. On the CPU a library call stops vectorising, and on CUDA
-    Taichi offers only a slow one, so those take a polynomial.
-    """
-    result = 0.0
-    if ti.static(target.name in ("cpu", "cuda")):
-        power = x * _LOG2_E
-        whole = ti.bit_cast(power + _ROUNDER, ti.i32)
-        fraction = power - ti.cast(whole - _ROUNDER_BITS, ti.f32)
-        for term in ti.static(_EXP2_TERMS):
-            result = result * fraction + term
-        result = ti.bit_cast(ti.bit_cast(result, ti.i32) + (whole << 23), ti.f32)
-    else:
-        result = ti.exp(x)
-    return result
-
-
-@ti.func
-def exp(x: float) -> float:
-    """e ** x for x below 88."""
-    result = 0.0
-    if ti.static(target.name == "cpu"):
-        result = ti.select(x > LEAST_EXPONENT, bounded_exp(x), 0.0)
-    else:
-        result = ti.exp(x)
-    return result

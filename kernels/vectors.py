@@ -86,9 +86,13 @@ def read_pairs(memory: Ref, start: int, size: Static) -> Value:
 
 
 @ti.func
+def as_long(low: int, high: int) -> ti.i64:
+    return ti.cast(high, ti.i64) << 32 | ti.cast(ti.bit_cast(low, ti.u32), ti.i64)
+
+
+@ti.func
 def as_pair(first: float, second: float) -> ti.i64:
-    low = ti.cast(ti.bit_cast(first, ti.u32), ti.i64)
-    return ti.cast(ti.bit_cast(second, ti.i32), ti.i64) << 32 | low
+    return as_long(ti.bit_cast(first, ti.i32), ti.bit_cast(second, ti.i32))
 
 
 @ti.func
@@ -120,6 +124,14 @@ def nonzero(value: float) -> Value:
 def all_finite(values: Ref) -> Value:
     """Tests the bits, since the compiler assumes that no float is NaN or infinite."""
     return (ti.bit_cast(values, ti.i32) & _MAGNITUDE).max() < _INFINITY
+
+
+@ti.func
+def take_lowest(bits: Ref) -> int:
+    """Clear the lowest bit that is set, and return its place: the word's width if there is none."""
+    below = bits - 1
+    bits &= below
+    return ti.cast(ti.math.popcnt(below - bits), ti.i32)
 
 
 @compile_time

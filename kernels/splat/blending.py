@@ -6,12 +6,13 @@ the CPU's loop over columns vectorises.
 
 import math
 
-from rlx_splat.kernels import lanes
+from rlx_splat.kernels.exponential import LEAST_EXPONENT, bounded_exp, faint_exp, lowered
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 from rlx_splat.kernels.splat.layout import TILE_HEIGHT, absolute_moments, moment_count
 from rlx_splat.kernels.vectors import join, read_vector
 
 _MOST_ALPHA = 0.999
+_MOST_LOG_OPACITY = 80.0
 _LEAST_COVER = 1e-10
 _STEEPEST = 20.0  # the log of the ratio of one pixel to the next, in a column that shows
 _ROWS = tuple(float(row) for row in range(TILE_HEIGHT))
@@ -20,12 +21,12 @@ _ROWS = tuple(float(row) for row in range(TILE_HEIGHT))
 def can_step(cutoff: float, blur: float) -> bool:
     """Whether the top of a column is sure not to underflow while any pixel of it shows.
 
-    The ratios are then within the range of `lanes.bounded_exp` on all of a tile that it reaches.
+    The ratios are then within the range of `bounded_exp` on all of a tile that it reaches.
     """
     if cutoff <= 0 or blur <= 0:
         return False
     farthest = math.sqrt(-2 * math.log(cutoff)) + (TILE_HEIGHT - 1) / math.sqrt(blur)
-    return -0.5 * farthest**2 > lanes.LEAST_EXPONENT and farthest / math.sqrt(blur) < _STEEPEST
+    return -0.5 * farthest**2 > LEAST_EXPONENT and farthest / math.sqrt(blur) < _STEEPEST
 
 
 @compile_time
@@ -37,13 +38,13 @@ def channel_count(depth: bool) -> int:
 @ti.func
 def column_decay(splat: Ref) -> float:
     """By how much the ratio of one pixel's Gaussian to the last falls with each row."""
-    return lanes.exp(-ti.min(splat.whiten.z**2, 80.0))
+    return faint_exp(lowered(-(splat.whiten.z**2)))
 
 
 @ti.func
 def bend(c: float) -> float:
-    """The log of the ratio of one pixel's Gaussian to that above it, where v is 0 above."""
-    return -0.5 * c * c
+    """The lowered log of one pixel's Gaussian over that above it, where v is 0 above."""
+    return lowered(-0.5 * c * c)
 
 
 @ti.func
@@ -54,7 +55,7 @@ def make_stroke(splat: Ref, decay: float, top: Ref) -> Value:
     return ti.Struct(
         start=ti.Vector([a * offset.x, b * offset.x + c * offset.y]),  # u and v
         whiten=splat.whiten,
-        log_opacity=splat.log_opacity,
+        log_opacity=lowered(ti.min(splat.log_opacity, _MOST_LOG_OPACITY)),
         decay=decay,
         bend=bend(c),
         features=splat.features,
@@ -63,36 +64,35 @@ def make_stroke(splat: Ref, decay: float, top: Ref) -> Value:
 
 
 @ti.func
-def _alpha(splat: Ref, q: float) -> float:
-    """The bound lets CUDA's exponential drop its own test for overflow."""
-    return lanes.exp(ti.min(splat.log_opacity - 0.5 * q, 80.0))
+def _alpha(stroke: Ref, q: float) -> float:
+    return faint_exp(stroke.log_opacity - 0.5 * q)
 
 
 @ti.func
-def _footprint(splat: Ref, x: float, variant: Static) -> Value:
+def _footprint(stroke: Ref, x: float, variant: Static) -> Value:
     """Alpha before its clamp, down column `x` of a stroke."""
-    a, b, c = splat.whiten
-    u = a * x + splat.start.x
-    v = b * x + splat.start.y + c * ti.Vector(_ROWS)
+    a, b, c = stroke.whiten
+    u = a * x + stroke.start.x
+    v = b * x + stroke.start.y + c * ti.Vector(_ROWS)
     alpha, q, shrink = ti.Vector(_ROWS), ti.Vector(_ROWS), ti.Vector(_ROWS)
     if ti.static(variant.ray):
         flat = u * u + v * v
-        ahead = 1 - splat.tilt.x * u - splat.tilt.y * v
-        scale = 1 / ti.max(splat.tilt.z * flat + ahead * ahead, 1e-20)
+        ahead = 1 - stroke.tilt.x * u - stroke.tilt.y * v
+        scale = 1 / ti.max(stroke.tilt.z * flat + ahead * ahead, 1e-20)
         q, shrink = ti.min(flat * scale, 1e3), ahead * scale
         for row in ti.static(range(TILE_HEIGHT)):
-            alpha[row] = _alpha(splat, q[row])
+            alpha[row] = _alpha(stroke, q[row])
         alpha = ti.select(ahead > 0, alpha, 0.0)
     elif ti.static(variant.stepped):
         # Two exponentials serve the whole column.
-        alpha[0] = _alpha(splat, u * u + v[0] * v[0])
-        ratio = lanes.bounded_exp(splat.bend - c * v[0])
+        alpha[0] = _alpha(stroke, u * u + v[0] * v[0])
+        ratio = bounded_exp(stroke.bend - c * v[0])
         for row in ti.static(range(1, TILE_HEIGHT)):
             alpha[row] = alpha[row - 1] * ratio
-            ratio *= splat.decay
+            ratio *= stroke.decay
     else:
         for row in ti.static(range(TILE_HEIGHT)):
-            alpha[row] = _alpha(splat, u * u + v[row] ** 2)
+            alpha[row] = _alpha(stroke, u * u + v[row] ** 2)
     return ti.Struct(alpha=alpha, u=u, v=v, q=q, shrink=shrink)
 
 
@@ -104,23 +104,27 @@ def _in_picture(pixel: Ref, settings: Ref) -> Value:
 
 
 @ti.func
-def _open(column: Ref, settings: Ref, variant: Static) -> Value:
-    """Which pixels of a column take more splats."""
-    result = column.transmittance >= settings.threshold
+def _light(column: Ref, settings: Ref, variant: Static) -> Value:
+    """The bits of each pixel's transmittance, which order as it does. Negative at a step limit."""
+    bits = ti.bit_cast(column.transmittance, ti.i32)
     if ti.static(variant.step_limit):
-        result &= column.steps < settings.step_limit
-    return result
+        bits = ti.select(column.steps < settings.step_limit, bits, -1)
+    return bits
 
 
 @ti.func
 def any_open(column: Ref, settings: Ref, variant: Static) -> Value:
-    return _open(column, settings, variant).any()
+    """Whether a pixel of the column takes more splats."""
+    return _light(column, settings, variant).max() >= ti.bit_cast(settings.threshold, ti.i32)
 
 
 @ti.func
 def _takes(column: Ref, row: Static, alpha: float, settings: Ref, variant: Static) -> Value:
-    """Whether a pixel blends a splat of this alpha."""
-    return alpha >= ti.select(_open(column, settings, variant)[row], settings.cutoff, 2.0)
+    """Whether a pixel is open and alpha passes the cutoff, in one comparison."""
+    cutoff = ti.bit_cast(settings.cutoff, ti.i32)
+    margin = cutoff - ti.bit_cast(settings.threshold, ti.i32)
+    light = _light(column, settings, variant)[row]
+    return ti.min(light + margin, ti.bit_cast(alpha, ti.i32)) >= cutoff
 
 
 @ti.func
@@ -144,9 +148,9 @@ def start_column(pixel: Ref, settings: Ref, variant: Static) -> Value:
 
 
 @ti.func
-def blend(column: Ref, splat: Ref, x: float, settings: Ref, variant: Static) -> None:
-    hit = _footprint(splat, x, variant)
-    carried = join(splat.features, 1.0)
+def blend(column: Ref, stroke: Ref, x: float, settings: Ref, variant: Static) -> None:
+    hit = _footprint(stroke, x, variant)
+    carried = join(stroke.features, 1.0)
     for row in ti.static(range(TILE_HEIGHT)):
         alpha = ti.min(hit.alpha[row], _MOST_ALPHA)
         if _takes(column, row, alpha, settings, variant):
@@ -218,9 +222,9 @@ def start_backward(
 
 
 @ti.func
-def _set_shape_moments(moments: Ref, g: Ref, splat: Ref, hit: Ref, variant: Static) -> None:
+def _set_shape_moments(moments: Ref, g: Ref, stroke: Ref, hit: Ref, variant: Static) -> None:
     """`g` is the gradient of log alpha, down the column."""
-    a, b, c = splat.whiten
+    a, b, c = stroke.whiten
     moments[0] = g.sum()
     if ti.static(variant.ray):
         u, v = hit.u * hit.shrink, hit.v * hit.shrink
@@ -244,9 +248,9 @@ def _set_shape_moments(moments: Ref, g: Ref, splat: Ref, hit: Ref, variant: Stat
 
 
 @ti.func
-def blend_backward(column: Ref, splat: Ref, x: float, settings: Ref, variant: Static) -> Value:
+def blend_backward(column: Ref, stroke: Ref, x: float, settings: Ref, variant: Static) -> Value:
     """Step past a splat, and return the column's share of its moments."""
-    hit = _footprint(splat, x, variant)
+    hit = _footprint(stroke, x, variant)
     features = ti.static(column.seeds.m)
     moments = ti.Vector([0.0] * moment_count(variant))
     g = ti.Vector(_ROWS)
@@ -254,14 +258,14 @@ def blend_backward(column: Ref, splat: Ref, x: float, settings: Ref, variant: St
         alpha = ti.min(hit.alpha[row], _MOST_ALPHA)
         alpha = ti.select(_takes(column, row, alpha, settings, variant), alpha, 0.0)
         weight = _dim(column, row, alpha, variant)
-        gain = column.seeds[row, 0] * splat.features[0]
+        gain = column.seeds[row, 0] * stroke.features[0]
         for k in ti.static(range(1, features)):
-            gain += column.seeds[row, k] * splat.features[k]
+            gain += column.seeds[row, k] * stroke.features[k]
         for k in ti.static(range(features)):
             moments[6 + k if ti.static(k < 3) else moments.n - 1] += weight * column.seeds[row, k]
         own = weight * gain
         g[row] = (own - alpha * column.behind[row]) / (1 - alpha)
         g[row] = ti.select(hit.alpha[row] < _MOST_ALPHA, g[row], 0.0)
         column.behind[row] -= own
-    _set_shape_moments(moments, g, splat, hit, variant)
+    _set_shape_moments(moments, g, stroke, hit, variant)
     return moments

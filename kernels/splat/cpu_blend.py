@@ -33,7 +33,7 @@ from rlx_splat.kernels.splat.layout import (
     moments_place,
     read_record,
 )
-from rlx_splat.kernels.vectors import member, read_vector, write_vector
+from rlx_splat.kernels.vectors import member, read_vector, take_lowest, write_vector
 from rlx_splat.meta import BACKGROUND, META_SIZE
 
 _TILES = STRIPS * TILES_PER_STRIP
@@ -104,13 +104,6 @@ def _hits(marks: Ref, first: int, end: int, tile: int) -> ti.i64:
 
 
 @ti.func
-def _take_lowest(bits: Ref) -> int:
-    lowest = ti.cast(ti.math.popcnt((bits - 1) & ~bits), ti.i32)
-    bits &= bits - 1
-    return lowest
-
-
-@ti.func
 def _next_batch(
     first: int, end: int, column: Ref, state: Ref, settings: Ref, variant: Static
 ) -> int:
@@ -151,7 +144,7 @@ def blend(
             while first < end:
                 hits = _hits(marks, first, end, tile)
                 while hits != 0:
-                    entry = first + _take_lowest(hits)
+                    entry = first + take_lowest(hits)
                     splat = read_record(records, listed_splat(lists[entry]), variant.ray)
                     decay = ti.bit_cast(marks[2 * entry + 1], ti.f32)
                     stroke = blending.make_stroke(splat, decay, pixel + 0.5)
@@ -258,7 +251,7 @@ def blend_backward(
             while first < end:
                 hits = _hits(marks, first, end, tile)
                 while hits != 0:
-                    entry = first + _take_lowest(hits)
+                    entry = first + take_lowest(hits)
                     splat = read_record(records, listed_splat(lists[entry]), variant.ray)
                     decay = ti.bit_cast(marks[2 * entry + 1], ti.f32)
                     stroke = blending.make_stroke(splat, decay, pixel + 0.5)

@@ -25,7 +25,7 @@ from rlx_splat.kernels.splat.layout import (
     bin_field,
     write_record,
 )
-from rlx_splat.kernels.vectors import write_long, write_pairs, write_vector
+from rlx_splat.kernels.vectors import write_pairs, write_vector
 
 _RUN = 512
 
@@ -63,7 +63,7 @@ def project(
             record, box, key = projection.project(splat, camera, settings, shading)
             if box != 0:
                 projection.add_colour(record, box, splat, colors, sh_coeffs, index, camera, shading)
-            write_long(boxes, index, listing.box_and_key(box, key))
+            listing.write_box(boxes, index, box, key)
             if box != 0:
                 write_record(records, index, record, shading.ray)
                 listing.count_box(bins, box, settings)

@@ -197,14 +197,7 @@ def blend_backward(
                     for k in ti.static(range(TOGETHER)):
                         stroke = gpu_stage.read_stroke(slots[k], stage)
                         share = blending.blend_backward(column, stroke, lane, settings, variant)
-                        _add_moments(
-                            moments,
-                            stroke.place,
-                            share,
-                            held,
-                            lane,
-                            exchange,
-                        )
+                        _add_moments(moments, stroke.place, share, held, lane, exchange)
             job += lanes.target.warps
         _flush(moments, held)
         if quotient(thread, BLOCK) < jobs:

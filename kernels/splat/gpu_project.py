@@ -62,7 +62,7 @@ def project(
                 write_record(staged, lane, record, shading.ray)
                 any_drawn[block.opaque_zero(lane)] = first
             if lane < rows:
-                write_long(boxes, index, listing.box_and_key(box, key))
+                listing.write_box(boxes, index, box, key)
             block.sync()
             if any_drawn[block.opaque_zero(lane)] == first:
                 block.store_rows(records, first, rows, size, staged, 0, lane, _FORWARD_BLOCK)

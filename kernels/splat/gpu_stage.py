@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlx_splat.kernels import block, lanes
 from rlx_splat.kernels.language import Ref, Static, Value, compile_time, ti
 from rlx_splat.kernels.splat import blending, coverage, layout
-from rlx_splat.kernels.vectors import join, quotient, write_aligned
+from rlx_splat.kernels.vectors import join, quotient, take_lowest, write_aligned
 
 BLOCK = lanes.WARP
 BATCH = BLOCK
@@ -73,8 +73,7 @@ def read_stroke(slot: int, stage: Static) -> Value:
 @ti.func
 def _write_stroke(number: int, splat: Ref, place: int, corner: Ref, stage: Static) -> None:
     stroke = blending.make_stroke(splat, blending.column_decay(splat), corner + 0.5)
-    values = _as_values(stroke, place, stage)
-    write_aligned(stage.strokes, number, values)
+    write_aligned(stage.strokes, number, _as_values(stroke, place, stage))
 
 
 @ti.func
@@ -142,10 +141,7 @@ def take(cursor: Ref, stage: Static) -> Value:
     slots = ti.Vector([0] * TOGETHER)
     first = (cursor.batch & stage.depth - 1) * (_SLOTS * stage.size)
     for k in ti.static(range(TOGETHER)):
-        below = cursor.mask - 1
-        cursor.mask &= below
-        lowest = ti.math.popcnt(below - cursor.mask)  # the blank, if no bit was set
-        slots[k] = first + lowest * stage.size
+        slots[k] = first + take_lowest(cursor.mask) * stage.size  # the blank, if no bit is set
     cursor.batch = ti.min(cursor.batch + ti.select(cursor.mask == 0, 1, 0), cursor.staged)
     whole = _read_mask(cursor, stage)
     cursor.mask = ti.select(cursor.mask == 0, whole, cursor.mask)

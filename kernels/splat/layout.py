@@ -63,8 +63,8 @@ MOST_SPLATS = 2**32 // ENTRY_STEP
 
 
 @ti.func
-def list_entry(index: int, first_row: int, last_row: int) -> ti.i64:
-    return ti.cast(index, ti.i64) * ENTRY_STEP | (first_row << _ROW_BITS | last_row)
+def list_entry(index: int, first_row: int, last_row: int) -> int:
+    return (index << _ROW_BITS | first_row) << _ROW_BITS | last_row
 
 
 @ti.func

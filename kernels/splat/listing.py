@@ -15,12 +15,12 @@ from rlx_splat.kernels.splat.layout import (
     list_entry,
     read_record,
 )
-from rlx_splat.kernels.vectors import quotient, read_long, write_long
+from rlx_splat.kernels.vectors import as_long, quotient, read_long, write_long
 
 
 @ti.func
-def box_and_key(box: int, key: int) -> ti.i64:
-    return ti.cast(key, ti.i64) << 32 | ti.cast(ti.cast(box, ti.u32), ti.i64)
+def write_box(boxes: Ref, index: int, box: int, key: int) -> None:
+    write_long(boxes, index, as_long(box, key))
 
 
 @ti.func
@@ -85,5 +85,4 @@ def emit(
         last = ti.select(top <= bottom, quotient(bottom, TILE_HEIGHT), -1)
     if first <= last:
         place = ti.atomic_add(bins[bin_field(y * settings.bin_columns + x, END)], 1)
-        entry = list_entry(index, first, last)
-        write_long(entries, place, ti.cast(key, ti.i64) << 32 | entry)
+        write_long(entries, place, as_long(list_entry(index, first, last), key))

@@ -35,7 +35,7 @@ def pack_settings(params: BackwardParams, dialect: Dialect) -> np.ndarray:
         math.log(render.radius_scale),
         cutoff,
         math.log(cutoff),
-        render.transmittance_threshold,
+        abs(render.transmittance_threshold),  # compared by its bits, so never -0
         min(render.max_splat_steps or _NO_LIMIT, _NO_LIMIT),
         render.footprint == "ewa_antialiased",
         math.log(params.max_anisotropy) if params.max_anisotropy else _NO_LIMIT,

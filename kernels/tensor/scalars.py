@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlx_splat.kernels import lanes
+from rlx_splat.kernels.exponential import faint_exp
 from rlx_splat.kernels.language import Value, ti
 from rlx_splat.kernels.tensor.terms import BOOL, FLOAT, INT, LONG
 
@@ -68,7 +69,7 @@ def _exp(x: Value) -> Value:
     if lanes.target.name != "cpu":
         return ti.exp(x)
     x = hold(x)
-    root = hold(lanes.exp(ti.min(0.5 * x, 60.0)))
+    root = hold(faint_exp(ti.min(0.5 * x, 60.0)))
     return ti.select(_isnan(x), x, ti.select(x == 0, 1.0, root * root))
 
 
