@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Block
 
+LONG = np.dtype(np.int64)
+
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -49,6 +51,12 @@ class DeviceArray:
         if math.prod(shape) != self.size:
             raise RlxError(f"cannot reshape {self.shape} to {shape}")
         return DeviceArray(self.block, tuple(shape), self.dtype)
+
+    def after(self, skipped: int) -> "DeviceArray":
+        """The elements that follow the first few, flat, for kernels only."""
+        memory = self.block.memory
+        handle = memory.after(self.block.handle, skipped * self.dtype.itemsize)
+        return DeviceArray(Block(memory, handle, 0, self.block), (self.size - skipped,), self.dtype)
 
     def numpy(self) -> np.ndarray:
         """A copy of the values. This waits for the work that computes them."""

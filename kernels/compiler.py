@@ -21,7 +21,10 @@ from rlx_splat.kernels.cuda_kernel import CudaKernel, ptx_path
 from rlx_splat.kernels.fingerprint import fingerprint, sources_unchanged
 from rlx_splat.kernels.language import ti
 from rlx_splat.kernels.ptx import Ptx, launch_and_capture, read_ptx, write_ptx
-from rlx_splat.kernels.signature import Binder, read_signature
+from rlx_splat.kernels.signature import Binder, Signature, read_signature
+from rlx_splat.kernels.vulkan import spirv
+from rlx_splat.kernels.vulkan.kernel import VulkanKernel
+from rlx_splat.kernels.vulkan.memory import VulkanMemory
 
 _core = ti._lib.core
 
@@ -34,35 +37,39 @@ class Compiled:
     launch: Callable[[Sequence[Any], Sequence[Any], Binder], Any]
 
 
-def compile_kernel(program: Any, kernel: Any, examples: Sequence[Any]) -> Compiled:
-    """`examples` stand for the arguments."""
-    primal, config = kernel._primal, program.config()
+def compile_kernel(
+    program: Any, kernel: Any, examples: Sequence[Any], vulkan: VulkanMemory | None
+) -> Compiled:
+    """`examples` stand for the arguments. With `vulkan`, it runs on that memory's device."""
+    primal, config, signature = kernel._primal, program.config(), read_signature(kernel)
     digest = fingerprint(primal.func, [_as_compiled(primal, *each) for each in enumerate(examples)])
-    if digest is None or primal.return_type or os.environ.get("RLX_SPLAT_ALWAYS_TRACE"):
-        return _through_taichi(program, kernel, _traced(primal, examples))
+    if primal.return_type or os.environ.get("RLX_SPLAT_ALWAYS_TRACE"):
+        digest = None
     path = None
-    if config.arch == ti.cuda and config.offline_cache and not config.kernel_profiler:
+    if digest and config.arch == ti.cuda and config.offline_cache and not config.kernel_profiler:
         path = ptx_path(config, digest)
         if ptx := read_ptx(path):
-            return Compiled(read_signature(kernel).pick_arrays, _through_driver(ptx, kernel))
-    source = _filed_under(digest, program, primal, examples)
-    compiled = _through_taichi(program, kernel, source or _traced(primal, examples))
-    if source and path:
+            return Compiled(signature.pick_arrays, _through_driver(ptx, kernel))
+    generate = partial(program.compile_kernel, config, program.get_device_caps())
+    if vulkan:
+        generate = partial(spirv.generate, program, vulkan.queue.adapter.capabilities)
+    filed = _filed_under(digest, program, primal, examples, generate) if digest else None
+    source = filed or traced(primal, examples)
+    if vulkan:
+        shaders = spirv.collect(generate(source))
+        return Compiled(signature.pick_arrays, VulkanKernel(shaders, signature, vulkan).launch)
+    compiled = _through_taichi(program, signature, source, generate(source))
+    if filed and path:
         _keep_ptx_at_first_launch(compiled, program, kernel, source, path)
     return compiled
 
 
-def _through_taichi(program: Any, kernel: Any, source: Any) -> Compiled:
-    signature, code = read_signature(kernel), _code_of(program, source)
-    slots, integers, reals = signature.array_slots, signature.integers, signature.reals
-
+def _through_taichi(program: Any, signature: Signature, source: Any, code: Any) -> Compiled:
     def launch(args: Sequence[Any], arrays: Sequence[Any], bind: Binder) -> Any:
         context = source.make_launch_context()
-        bind(context, slots, arrays)
-        for position, slot in integers:
-            context.set_arg_int(slot, args[position])
-        for position, slot in reals:
-            context.set_arg_float(slot, args[position])
+        bind(context, signature.array_slots, arrays)
+        for position, slot, kind in signature.scalars:
+            (context.set_arg_float if kind == "f" else context.set_arg_int)(slot, args[position])
         program.launch_kernel(code, context)
         return context
 
@@ -88,28 +95,30 @@ def _keep_ptx_at_first_launch(
     compiled.launch = first_launch
 
 
-def _traced(primal: Any, examples: Sequence[Any]) -> Any:
+def traced(primal: Any, examples: Sequence[Any]) -> Any:
     """A kernel object made in Taichi's own way."""
     return primal.compiled_kernels[primal.ensure_compiled(*examples)]
 
 
-def _filed_under(digest: bytes, program: Any, primal: Any, examples: Sequence[Any]) -> Any:
+def _filed_under(
+    digest: bytes,
+    program: Any,
+    primal: Any,
+    examples: Sequence[Any],
+    generate: Callable[[Any], Any],
+) -> Any:
     """A kernel object whose key stands for `digest`. None if its source no longer does."""
     name = f"{primal.func.__name__}_{digest[:4].hex()}"
     source = program.create_kernel(lambda _: None, name, primal.autodiff_mode)
     condition = _write_fingerprint(source, digest, program.config())
     try:
-        _code_of(program, source)
+        generate(source)
         cached = True
     except _core.TaichiTypeError:
         condition.type_check(program.config())
         cached = False
     _trace(primal, source, examples, with_body=not cached)
     return source if cached or sources_unchanged() else None
-
-
-def _code_of(program: Any, source: Any) -> Any:
-    return program.compile_kernel(program.config(), program.get_device_caps(), source)
 
 
 def _as_compiled(primal: Any, position: int, example: Any) -> object:

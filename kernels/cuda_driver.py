@@ -10,14 +10,11 @@ from functools import cache
 from typing import Any
 
 from rlx_splat.errors import RlxError
+from rlx_splat.kernels.memory import OutOfMemory
 
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 _SHARED_BYTES = 81
-
-
-class _OutOfMemory(RlxError, MemoryError):
-    """A pool makes room and tries again. From any other call, it reaches the user."""
 
 
 class CudaDriver:
@@ -40,7 +37,7 @@ class CudaDriver:
 
     def _check(self, function: str, status: int) -> None:
         if status == _OUT_OF_MEMORY:
-            raise _OutOfMemory("out of memory on cuda")
+            raise OutOfMemory("out of memory on cuda")
         if status:
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(status, byref(text))

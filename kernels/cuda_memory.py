@@ -1,6 +1,5 @@
 """CUDA memory. It comes from the driver, so it outlives Taichi's runtime."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -8,29 +7,22 @@ from typing import Any
 import numpy as np
 
 from rlx_splat.kernels.cuda_driver import cuda_driver
-from rlx_splat.kernels.memory import Block, HostMemory, Memory
+from rlx_splat.kernels.memory import Block, Memory
+from rlx_splat.kernels.pinned import Mailboxes, PinnedMemory
 
-# Results arrive ten times faster in pinned memory. It cannot be paged out, so callers who keep
-# many results get ordinary memory past this many bytes.
-_MOST_PINNED = 512 << 20
 _SMALL_WRITE = 64 << 10
 _DATA_POINTER = 1  # its place in the struct that stands for an array argument
-_MAILBOXES = 4096  # more than the driver queues, so no kernel writes to one that is reused
 
 
-class _PinnedMemory(HostMemory):
-    def allocate(self, size: int) -> Any:
+class _Pinned(PinnedMemory):
+    def allocate(self, size: int) -> int:
         return cuda_driver().allocate_pinned(size)
 
-    def free(self, handle: Any) -> None:
+    def free(self, handle: int) -> None:
         cuda_driver().free_pinned(handle)
 
-    def array(self, size: int) -> np.ndarray:
-        """An array whose block returns to the pool once it and all its views are dropped."""
-        block = self.take(size)
-        view: Any = (ctypes.c_uint8 * block.size).from_address(block.handle)
-        view.block = block
-        return np.frombuffer(view, np.uint8, size)
+    def address(self, handle: int) -> int:
+        return handle
 
 
 class CudaMemory(Memory):
@@ -41,16 +33,20 @@ class CudaMemory(Memory):
     def __init__(self) -> None:
         super().__init__()
         self._driver = cuda_driver()
-        self._pinned = _PinnedMemory()
-        self._mail = self._pinned.array(8 * _MAILBOXES).view(np.int64).data
-        self._mail_address = np.frombuffer(self._mail).ctypes.data
-        self._mailbox = 0
+        self._pinned = _Pinned()
+        self._mailboxes = Mailboxes(self, self._pinned, self._driver.busy)
 
     def allocate(self, size: int) -> int:
         return self._driver.allocate(size)
 
     def free(self, handle: int) -> None:
         self._driver.free(handle)
+
+    def after(self, handle: int, skipped: int) -> int:
+        return handle + skipped
+
+    def synchronize(self) -> None:
+        self._driver.synchronize()
 
     def write(self, handle: int, data: np.ndarray) -> None:
         # The driver reads pinned memory later, when the caller may have changed it. A small array
@@ -62,25 +58,14 @@ class CudaMemory(Memory):
             self._driver.synchronize()
 
     def read(self, handle: int, size: int) -> np.ndarray:
-        pin = self._pinned.used_bytes() + size <= _MOST_PINNED
-        data = self._pinned.array(size) if pin else np.empty(size, np.uint8)
+        pin = self._pinned.has_room(size)
+        data = self._pinned.array(size)[1] if pin else np.empty(size, np.uint8)
         self._driver.copy(data.ctypes.data, handle, size)
         self._driver.synchronize()
         return data
 
     def mailbox(self) -> tuple[Block, Callable[[], int]]:
-        """The word is in the host's memory, so the wait skips any work that is queued later."""
-        if self._mail[self._mailbox] < 0:  # a kernel has yet to write there
-            self._mailbox = (self._mailbox + 1) % _MAILBOXES
-        mail, place = self._mail, self._mailbox
-        mail[place] = -1
-
-        def wait() -> int:
-            while mail[place] < 0 and self._driver.busy():
-                pass
-            return mail[place]
-
-        return Block(self, self._mail_address + 8 * place, 0), wait
+        return self._mailboxes.next()
 
     def bind(self, context: Any, slots: Sequence[tuple[int]], arrays: Sequence[Any]) -> None:
         # Straight into each argument's pointer. Taichi would ask the driver where the array lives.

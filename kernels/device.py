@@ -17,15 +17,16 @@ from numpy.typing import DTypeLike
 from rlx_splat.cores import usable_cores
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels import lanes
-from rlx_splat.kernels.arrays import DeviceArray, as_bytes, on_host
+from rlx_splat.kernels.arrays import LONG, DeviceArray, as_bytes, on_host
 from rlx_splat.kernels.cuda_memory import cuda_memory
 from rlx_splat.kernels.language import ti
 from rlx_splat.kernels.launcher import Launcher
 from rlx_splat.kernels.memory import HOST_MEMORY, RUNTIME_LOCK, Memory
 from rlx_splat.kernels.shader_memory import ShaderMemory
+from rlx_splat.kernels.vulkan.adapter import best_adapter
+from rlx_splat.kernels.vulkan.memory import vulkan_memory
 
 MOST_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
-_LONG = np.dtype(np.int64)
 _LONGEST_LOCK_SECONDS = 600
 
 _spare_folders: list[str] = []
@@ -54,6 +55,10 @@ def _start_taichi(name: str) -> None:
     finally:
         if overruling is not None:
             os.environ["TI_ARCH"] = overruling
+
+
+def _drives_vulkan() -> bool:
+    return best_adapter().can_open and not os.environ.get("RLX_SPLAT_TAICHI_VULKAN")
 
 
 def _prepare_cache() -> None:
@@ -90,15 +95,16 @@ class Device:
         self.name = name
         self.is_gpu = name != "cpu"
         self.software = software
-        self.launcher = Launcher()
+        vulkan = vulkan_memory() if name == "vulkan" and _drives_vulkan() else None
+        self.launcher = Launcher(vulkan)
         self.memory: Memory
         if name == "cpu":
             self.memory = HOST_MEMORY
         elif name == "cuda":
             self.memory = cuda_memory()
         else:
-            self.memory = ShaderMemory(name, self.launcher)
-        self.lanes = lanes.describe_target(self)
+            self.memory = vulkan or ShaderMemory(name, self.launcher)
+        self.lanes = lanes.describe_target(self, vulkan.queue.adapter if vulkan else None)
 
     def close(self) -> None:
         """Save what would be lost with the runtime."""
@@ -127,7 +133,7 @@ class Device:
     def mailbox(self) -> tuple[DeviceArray, Callable[[], int]]:
         """`Longs` in which the next kernel leaves one count, and a call that waits for it."""
         block, wait = self.memory.mailbox()
-        return DeviceArray(block, (1,), _LONG), wait
+        return DeviceArray(block, (1,), LONG), wait
 
     def launch(self, kernel: Any, *args: Any) -> None:
         """Queue a kernel. It sees each DeviceArray flat, with the element type that it declares.
@@ -144,4 +150,4 @@ class Device:
         compiled.launch(args, arrays, memory.bind)
 
     def synchronize(self) -> None:
-        ti.sync()
+        self.memory.synchronize()

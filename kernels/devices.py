@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels.cuda_driver import cuda_driver
 from rlx_splat.kernels.memory import RUNTIME_LOCK
-from rlx_splat.kernels.vulkan_driver import best_adapter
+from rlx_splat.kernels.vulkan.adapter import best_adapter
 
 if TYPE_CHECKING:
     from rlx_splat.kernels.device import Device

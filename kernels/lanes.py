@@ -7,6 +7,7 @@ import numpy as np
 
 from rlx_splat.kernels.cuda_driver import cuda_driver
 from rlx_splat.kernels.language import Ints, Nothing, Ref, Static, Value, compile_time, ti
+from rlx_splat.kernels.vulkan.adapter import Adapter
 
 if TYPE_CHECKING:
     from rlx_splat.kernels.device import Device
@@ -39,6 +40,10 @@ class Target:
     # Whether 64-bit words are declared as floats. On CUDA, Taichi takes a 64-bit integer to be
     # aligned to four bytes, so each access to one becomes two.
     float_longs: bool = False
+    # Whether lanes can read each other's registers. Taichi has no call for that in shaders, but
+    # `vulkan.mending` lets its broadcast take a different lane in each.
+    shuffles: bool = False
+    whole_warps: bool = False  # whether a block of `WARP` threads is sure to be one subgroup
 
 
 target = Target()
@@ -53,8 +58,11 @@ def _count_lanes(width: Ints) -> Nothing:
             width[0] = lanes
 
 
-def describe_target(device: "Device") -> int:
-    """Point `target` at a device that has just started, and return its subgroup width."""
+def describe_target(device: "Device", adapter: Adapter | None) -> int:
+    """Point `target` at a device that has just started, and return its subgroup width.
+
+    `adapter` is given if kernels go straight to its Vulkan driver.
+    """
     width = 32 if device.name == "cuda" else 1
     if device.name in ("vulkan", "metal"):
         found = device.empty((1,), np.int32)
@@ -67,6 +75,8 @@ def describe_target(device: "Device") -> int:
     target.software = device.software
     target.roomy = device.name == "cuda" and cuda_driver().shared_bytes() >= _ROOMY_BYTES
     target.float_longs = device.name == "cuda"
+    target.shuffles = device.name == "cuda" or adapter is not None
+    target.whole_warps = adapter.least_lanes >= WARP if adapter else device.name == "cuda"
     return width
 
 
@@ -85,7 +95,7 @@ def any_lane(condition: Ref) -> Value:
 def warp_is_whole() -> Value:
     """Whether a block of `WARP` threads is one subgroup. Some drivers decide for each kernel."""
     lanes = WARP
-    if ti.static(target.name != "cuda"):
+    if ti.static(not target.whole_warps):
         lanes = ti.simt.subgroup.reduce_add(1)
     return lanes == WARP
 
@@ -120,7 +130,7 @@ def _sync_subgroup() -> None:
 @compile_time
 def exchange_size(block: int) -> int:
     """The floats of shared memory that `team_sums` needs in a block of this many threads."""
-    return 1 if target.name == "cuda" else target.team * (block + 4)
+    return 1 if target.shuffles else target.team * (block + 4)
 
 
 @compile_time
@@ -132,7 +142,12 @@ def spread(count: int) -> int:
 @ti.func
 def _shuffle(value: float, distance: Static) -> float:
     bits = ti.bit_cast(value, ti.i32)
-    return ti.bit_cast(ti.simt.warp.shfl_xor_i32(ti.u32(_WHOLE_WARP), bits, distance), ti.f32)
+    if ti.static(target.name == "cuda"):
+        bits = ti.simt.warp.shfl_xor_i32(ti.u32(_WHOLE_WARP), bits, distance)
+    else:
+        other = ti.simt.subgroup.invocation_id() ^ distance
+        bits = ti.simt.subgroup.broadcast(bits, ti.cast(other, ti.u32))
+    return ti.bit_cast(bits, ti.f32)
 
 
 @ti.func
@@ -152,7 +167,7 @@ def _fold_by_shuffle(values: Ref, first: Static, count: Static, lane: int) -> fl
 
 @ti.func
 def _fold_in_shared(values: Ref, first: Static, count: Static, lane: int, exchange: Ref) -> float:
-    """Taichi has no shuffle for Vulkan or Metal, so the team transposes through shared memory."""
+    """Without a shuffle, the team transposes through shared memory."""
     stride = ti.static(exchange.shape[0] // target.team)
     member = lane & (target.team - 1)
     for k in ti.static(range(count)):
@@ -177,7 +192,7 @@ def team_sums(values: Ref, lane: int, exchange: Ref) -> Value:
     for r in ti.static(range(sums.n)):
         first = ti.static(r * target.team)
         count = ti.static(min(target.team, values.n - first))
-        if ti.static(target.name == "cuda"):
+        if ti.static(target.shuffles):
             sums[r] = _fold_by_shuffle(values, first, count, lane)
         else:
             sums[r] = _fold_in_shared(values, first, count, lane, exchange)

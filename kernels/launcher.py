@@ -13,6 +13,7 @@ from rlx_splat.kernels import lanes
 from rlx_splat.kernels.compiler import Compiled, compile_kernel
 from rlx_splat.kernels.language import Longs, Words, ti
 from rlx_splat.kernels.signature import Binder, Signature, read_signature
+from rlx_splat.kernels.vulkan.memory import VulkanMemory
 
 
 def _example(kind: Any, value: Any) -> Any:
@@ -26,13 +27,18 @@ def _example(kind: Any, value: Any) -> Any:
     )
 
 
+def examples_for(kernel: Any, args: Sequence[Any]) -> list[Any]:
+    return list(map(_example, [argument.annotation for argument in kernel._primal.arguments], args))
+
+
 class Launcher:
     """Compiles and launches kernels on the runtime that was current when it was made."""
 
-    def __init__(self) -> None:
+    def __init__(self, vulkan: VulkanMemory | None = None) -> None:
         runtime = ti.lang.impl.get_runtime()
         runtime.materialize()  # must happen on the thread that started the runtime
         self._program = runtime.prog
+        self._vulkan = vulkan
         self._signatures: dict[Any, Signature] = {}
         self.compiled: dict[tuple[Any, ...], Compiled] = {}
 
@@ -42,8 +48,7 @@ class Launcher:
         return ti.lang.impl.get_runtime().prog is self._program
 
     def _compile(self, kernel: Any, args: Sequence[Any]) -> Compiled:
-        kinds = [argument.annotation for argument in kernel._primal.arguments]
-        return compile_kernel(self._program, kernel, list(map(_example, kinds, args)))
+        return compile_kernel(self._program, kernel, examples_for(kernel, args), self._vulkan)
 
     def find(self, kernel: Any, args: tuple[Any, ...]) -> Compiled:
         """The variant of a kernel that these arguments call for."""

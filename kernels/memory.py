@@ -14,10 +14,15 @@ from rlx_splat.errors import RlxError
 # A process has one Taichi runtime. This lock guards it and every pool.
 RUNTIME_LOCK = threading.RLock()
 
+LARGEST_SHADER_BLOCK = 1 << 31  # shaders index bytes with 32-bit integers
 _SMALLEST_BLOCK = 512
 _PAGE = 2 << 20
 _HOST_ALIGNMENT = 128  # CPU kernels load whole vectors, of up to sixteen 64-bit integers
 _ALWAYS_KEPT = 256 << 20  # idle bytes that a pool may hold, however little was ever in use
+
+
+class OutOfMemory(RlxError, MemoryError):
+    """A pool makes room and tries again. From any other call to a driver, it reaches the user."""
 
 
 @lru_cache(maxsize=1024)
@@ -83,8 +88,16 @@ class Memory(ABC):
         """A new uint8 array of a block's first bytes."""
 
     @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work on this memory."""
+
     def bind(self, context: Any, slots: Sequence[tuple[int]], arrays: Sequence[Any]) -> None:
-        """Pass DeviceArrays that live here to a kernel."""
+        """Pass DeviceArrays that live here to a kernel that Taichi launches."""
+        raise NotImplementedError(f"Taichi cannot reach this memory of {self.name}")
+
+    def after(self, handle: Any, skipped: int) -> Any:
+        """A handle for kernels, to what follows a block's first bytes."""
+        raise NotImplementedError(f"a block on {self.name} cannot be split")
 
     def mailbox(self) -> tuple[Block, Callable[[], int]]:
         """A word in which a kernel leaves a 64-bit count, and a call that waits for it."""
@@ -162,7 +175,7 @@ class HostMemory(Memory):
 
     name = "cpu"
 
-    def allocate(self, size: int) -> tuple[np.ndarray, int]:
+    def allocate(self, size: int) -> Any:
         room = np.empty(size + _HOST_ALIGNMENT, np.uint8)
         data = room[-room.ctypes.data % _HOST_ALIGNMENT :][:size]
         return data, data.ctypes.data
@@ -172,6 +185,12 @@ class HostMemory(Memory):
 
     def free(self, handle: Any) -> None:
         """Dropping the handle frees it."""
+
+    def after(self, handle: Any, skipped: int) -> Any:
+        return None, handle[1] + skipped
+
+    def synchronize(self) -> None:
+        """A CPU kernel ends before its launch returns."""
 
     def write(self, handle: Any, data: np.ndarray) -> None:
         handle[0][: len(data)] = data

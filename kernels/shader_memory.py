@@ -1,4 +1,4 @@
-"""Vulkan and Metal memory. It belongs to Taichi's runtime, and ends with it."""
+"""The memory of Metal, and of older Vulkan drivers. It is Taichi's, and ends with its runtime."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 from rlx_splat.errors import RlxError
 from rlx_splat.kernels.language import FourInts, Ints, Nothing, ti
 from rlx_splat.kernels.launcher import Launcher
-from rlx_splat.kernels.memory import HOST_MEMORY, Block, Memory
+from rlx_splat.kernels.memory import HOST_MEMORY, LARGEST_SHADER_BLOCK, Block, Memory
 from rlx_splat.kernels.signature import Slot
 
 _COPY_THREADS = 1 << 16
@@ -33,7 +33,7 @@ def _first_words(source: Ints) -> FourInts:
 class ShaderMemory(Memory):
     """A handle is a Taichi ndarray of 32-bit words, which a kernel may read as any type."""
 
-    largest_block = 1 << 31  # shaders index bytes with 32-bit integers
+    largest_block = LARGEST_SHADER_BLOCK
 
     def __init__(self, name: str, launcher: Launcher) -> None:
         super().__init__()
@@ -60,6 +60,9 @@ class ShaderMemory(Memory):
 
     def free(self, handle: Any) -> None:
         ti.sync()  # Taichi never frees an ndarray that is dropped while a launch still lists it
+
+    def synchronize(self) -> None:
+        ti.sync()
 
     def _launch(self, kernel: Any, *args: Any) -> Any:
         if not self._launcher.alive:

@@ -8,6 +8,13 @@ from rlx_splat.kernels.language import Longs, ti
 
 Slot = tuple[int]
 Binder = Callable[[Any, Sequence[Slot], Sequence[Any]], None]  # context, slots, arrays
+_CODES = ((float, "f"), (ti.f32, "f"), (int, "i"), (ti.i32, "i"), (ti.i64, "q"))
+
+
+class Scalar(NamedTuple):
+    position: int
+    slot: Slot
+    code: str  # as `struct` names its type
 
 
 class Signature(NamedTuple):
@@ -17,8 +24,7 @@ class Signature(NamedTuple):
     pick_arrays: Callable[[Sequence[Any]], Sequence[Any]]
     array_slots: tuple[Slot, ...]
     untyped_arrays: list[int]
-    integers: list[tuple[int, Slot]]
-    reals: list[tuple[int, Slot]]
+    scalars: list[Scalar]
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -30,7 +36,7 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
 
 def read_signature(kernel: Any) -> Signature:
     static: list[int] = []
-    arrays, untyped, integers, reals = {}, [], [], []
+    arrays, untyped, scalars = {}, [], []
     for position, argument in enumerate(kernel._primal.arguments):
         kind, slot = argument.annotation, (position - len(static),)
         if isinstance(kind, ti.template):
@@ -39,11 +45,9 @@ def read_signature(kernel: Any) -> Signature:
             arrays[position] = slot
             if kind.dtype is None and kind is not Longs:
                 untyped.append(position)
-        elif any(kind is real for real in (float, ti.f32)):
-            reals.append((position, slot))
-        elif any(kind is integer for integer in (int, ti.i32, ti.i64)):
-            integers.append((position, slot))
+        elif code := next((code for each, code in _CODES if each is kind), None):
+            scalars.append(Scalar(position, slot, code))
         else:
             raise TypeError(f"{kernel.__name__}: cannot pass {argument.name} of type {kind}")
     slots = tuple(arrays.values())
-    return Signature(picker(static), picker(list(arrays)), slots, untyped, integers, reals)
+    return Signature(picker(static), picker(list(arrays)), slots, untyped, scalars)

@@ -13,7 +13,6 @@ import struct
 import subprocess
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -68,25 +67,22 @@ def shader_faults(path):
     return faults + [f"Metal has no {each}" for each in sorted(set(missing))]
 
 
-def kernel_faults(kernel, compile_with):
-    """Why Metal would refuse `kernel`. `compile_with(launcher, kernel)` compiles one variant."""
-    from rlx_splat.kernels import lanes
+def kernel_faults(kernel, args):
+    """Why Metal would refuse the variant of `kernel` that these arguments call for."""
+    from rlx_splat.kernels import compiler, lanes, launcher
     from rlx_splat.kernels.language import ti
+    from rlx_splat.kernels.vulkan import spirv
 
-    builder = ti.lang.impl.get_runtime().prog.make_aot_module_builder(ti.vulkan, CAPABILITIES)
-    program = mock.Mock(compile_kernel=lambda config, caps, source: builder.add("kernel", source))
-    apple = {"name": "metal", "team": lanes._WIDEST_TEAM, "software": False}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(lanes.target, **apple),
-        mock.patch.dict("os.environ", RLX_SPLAT_ALWAYS_TRACE="1"),
-    ):
+    apple = {"name": "metal", "team": lanes._WIDEST_TEAM, "software": False, "shuffles": False}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(lanes.target, **apple):
         try:
             # A new kernel object, as Taichi would answer for the old one from its cache.
-            compile_with(SimpleNamespace(_program=program), ti.kernel(kernel._primal.func))
+            fresh = ti.kernel(kernel._primal.func)._primal
+            source = compiler.traced(fresh, launcher.examples_for(kernel, args))
+            module = spirv.generate(ti.lang.impl.get_runtime().prog, CAPABILITIES, source)
         except RuntimeError as error:
             return [f"it does not compile: {error}"]
-        builder.dump(folder, "")
+        module.dump(folder, "")
         shaders = sorted(Path(folder).glob("*.spv"))
         return [fault for shader in shaders for fault in shader_faults(shader)]
 
@@ -131,7 +127,7 @@ class MetalCheck:
             if on_vulkan and variant not in self.seen:
                 self.seen.add(variant)
                 self.unreported.append(_name(kernel))
-                faults = kernel_faults(kernel, lambda *to: compile_kernel(*to, args))
+                faults = kernel_faults(kernel, args)
                 if faults:
                     pytest.fail(f"on Metal, {_name(kernel)}: {'; '.join(faults)}", pytrace=False)
             return compiled

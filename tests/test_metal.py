@@ -7,10 +7,7 @@ import pytest
 from rlx_splat.kernels import block
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.kernels.language import Floats, Longs, Static, ti
-from rlx_splat.kernels.launcher import Launcher
 from tests import metal
-
-COMPILE = Launcher._compile  # as it is before the plugin wraps it
 
 
 @ti.kernel
@@ -50,7 +47,7 @@ def count_in_64_bits(counts: Longs):
 )
 def test_faults(device, kernel, static, fault):
     with use_device(device):
-        found = metal.kernel_faults(kernel, lambda *to: COMPILE(*to, (None, *static)))
+        found = metal.kernel_faults(kernel, (None, *static))
     assert bool(found) == bool(fault), found
     assert fault in "".join(found)
 

@@ -126,7 +126,7 @@ def _descend(
         camera, settings = view.read_camera(meta), view.read_settings(packed)
         splat = projection.read_splat(positions, scales, rotations, opacities, index, shading)
         sums, touched = projection_backward.read_moments(
-            moments, moment_count(variant), index, variant
+            moments, 0, moment_count(variant), index, variant
         )
         d = projection_backward.no_gradient(shading)
         if touched:

@@ -167,6 +167,7 @@ def blend(
 @ti.func
 def _add_shares(
     moments: Ref,
+    origin: int,
     spacing: int,
     first: int,
     end: int,
@@ -179,12 +180,14 @@ def _add_shares(
     """Set the moments of the splats from `first` to `end`, which no other thread touches."""
     size = ti.static(moment_count(variant))
     for splat in range(first, end):
-        write_vector(moments, moments_place(splat, spacing, variant), ti.Vector([0.0] * size))
+        write_vector(
+            moments, moments_place(splat, origin, spacing, variant), ti.Vector([0.0] * size)
+        )
     for index in range(bin_count):
         for entry in range(bins[bin_field(index, START)], bins[bin_field(index, END)]):
             splat = listed_splat(lists[entry])
             if (first <= splat) & (splat < end):
-                place = moments_place(splat, spacing, variant)
+                place = moments_place(splat, origin, spacing, variant)
                 share = read_vector(shares, entry * size, size)
                 write_vector(moments, place, read_vector(moments, place, size) + share)
 
@@ -213,6 +216,7 @@ def blend_backward(
     d_rgba: Floats,
     d_depth: Floats,
     moments: Floats,
+    origin: int,
     spacing: int,
     d_meta: Floats,
     marks: Ints,
@@ -270,6 +274,6 @@ def blend_backward(
     for owner in range(owners):
         bin_count, run = view.read_settings(packed).bin_count, count // owners + 1
         first, end = owner * run, ti.min(owner * run + run, count)
-        _add_shares(moments, spacing, first, end, shares, bins, bin_count, lists, variant)
+        _add_shares(moments, origin, spacing, first, end, shares, bins, bin_count, lists, variant)
         if owner == 0:
             _start_d_meta(d_meta, bins, bin_count)

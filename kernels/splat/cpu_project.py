@@ -142,6 +142,7 @@ def project_backward(
     shading: Static,
     variant: Static,
     moments: Floats,
+    origin: int,
     spacing: int,
     d_positions: Floats,
     d_scales: Floats,
@@ -162,7 +163,9 @@ def project_backward(
         for back in range(end - run * _RUN):
             index = end - 1 - back  # so that no gradient overwrites moments that are yet to be read
             gradient = projection_backward.no_gradient(shading)
-            sums, touched = projection_backward.read_moments(moments, spacing, index, variant)
+            sums, touched = projection_backward.read_moments(
+                moments, origin, spacing, index, variant
+            )
             if touched:
                 splat = projection.read_splat(
                     positions, scales, rotations, opacities, index, shading

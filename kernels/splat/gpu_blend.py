@@ -93,7 +93,9 @@ def blend(
 
 
 @ti.func
-def _clear(moments: Ref, count: Ref, spacing: Ref, variant: Static, d_meta: Ref) -> None:
+def _clear(
+    moments: Ref, count: Ref, origin: Ref, spacing: Ref, variant: Static, d_meta: Ref
+) -> None:
     size = ti.static(moment_count(variant))
     ti.loop_config(block_dim=_CLEARING_BLOCK)
     for thread in range(lanes.target.blocks * _CLEARING_BLOCK):
@@ -101,7 +103,7 @@ def _clear(moments: Ref, count: Ref, spacing: Ref, variant: Static, d_meta: Ref)
             d_meta[thread] = 0.0
         first, lane = thread & -MOMENT_GROUP, thread & MOMENT_GROUP - 1
         while first < count:
-            start = moments_place(first, spacing, variant)
+            start = moments_place(first, origin, spacing, variant)
             for k in ti.static(range(size)):
                 if k * MOMENT_GROUP + lane < (count - first) * size:
                     moments[start + k * MOMENT_GROUP + lane] = 0.0
@@ -155,12 +157,13 @@ def blend_backward(
     d_rgba: Floats,
     d_depth: Floats,
     moments: Floats,
+    origin: int,
     spacing: int,
     d_meta: Floats,
     capacity: int,
 ) -> Nothing:
     """Set `moments`, and clear `d_meta` but for the background's gradient."""
-    _clear(moments, count, spacing, variant, d_meta)
+    _clear(moments, count, origin, spacing, variant, d_meta)
     ti.loop_config(block_dim=BLOCK)
     for thread in range(lanes.target.warps * BLOCK):
         stage = ti.static(gpu_stage.make_stage(variant.ray, TILE_WIDTH, True))
@@ -190,7 +193,7 @@ def blend_backward(
                 feed, blending.any_open(column, settings, variant) & (batches > 0), stage
             ):
                 batches -= 1 if ti.static(variant.stops) else 0
-                stop, sums = batches == 0, moments_place(feed.index, spacing, variant)
+                stop, sums = batches == 0, moments_place(feed.index, origin, spacing, variant)
                 gpu_feed.next_batch(feed, cursor, lists, records, sums, stop, settings, stage)
                 while gpu_stage.any_due(cursor, blending.any_open(column, settings, variant)):
                     slots = gpu_stage.take(cursor, stage)

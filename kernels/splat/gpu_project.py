@@ -116,6 +116,7 @@ def project_backward(
     shading: Static,
     variant: Static,
     moments: Floats,
+    origin: int,
     spacing: int,
     d_positions: Floats,
     d_scales: Floats,
@@ -136,7 +137,9 @@ def project_backward(
             index = first + lane
             gradient = projection_backward.no_gradient(shading)
             if index < count:
-                sums, touched = projection_backward.read_moments(moments, spacing, index, variant)
+                sums, touched = projection_backward.read_moments(
+                    moments, origin, spacing, index, variant
+                )
                 if touched:
                     camera, settings = view.read_camera(meta), view.read_settings(packed)
                     splat = projection.read_splat(

@@ -147,10 +147,12 @@ MOMENT_GROUP = 32
 
 
 @ti.func
-def moments_place(index: int, spacing: int, variant: Static) -> int:
+def moments_place(index: int, origin: int, spacing: int, variant: Static) -> int:
     """Where a splat's moments start, in a buffer that has `spacing` floats a splat.
 
     That may be the SH gradient's buffer. Each group of splats packs its moments at the start of
-    its own rows, so they are read just before the gradient overwrites them.
+    its own rows, so they are read just before the gradient overwrites them. Places count from the
+    group of splat `origin`, both ways, so that 32 bits reach all of the largest scene.
     """
-    return (index & -MOMENT_GROUP) * spacing + (index & MOMENT_GROUP - 1) * moment_count(variant)
+    group = (index & -MOMENT_GROUP) - origin
+    return group * spacing + (index & MOMENT_GROUP - 1) * moment_count(variant)

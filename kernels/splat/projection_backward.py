@@ -107,10 +107,10 @@ def no_gradient(shading: Static) -> Value:
 
 
 @ti.func
-def read_moments(moments: Ref, spacing: int, index: int, variant: Static) -> Value:
+def read_moments(moments: Ref, origin: int, spacing: int, index: int, variant: Static) -> Value:
     """A splat's moments, and whether any pixel gave it a gradient."""
     count = ti.static(moment_count(variant))
-    values = read_vector(moments, moments_place(index, spacing, variant), count)
+    values = read_vector(moments, moments_place(index, origin, spacing, variant), count)
     bits = 0
     for k in ti.static(range(count)):
         bits |= ti.bit_cast(values[k], ti.i32)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlx_splat.errors import RlxError
-from rlx_splat.kernels.arrays import DeviceArray, on_host
+from rlx_splat.kernels.arrays import LONG, DeviceArray, on_host
 from rlx_splat.kernels.device import MOST_ELEMENTS, Device
 from rlx_splat.kernels.splat import (
     blending,
@@ -32,7 +32,6 @@ from rlx_splat.params import BackwardParams
 
 _BYTES_PER_ENTRY = 12
 _MOST_ENTRIES = 2**30 - 1
-_LONG = np.dtype(np.int64)
 _OWN_DIALECT = Dialect()
 _room: ContextVar[int | None] = ContextVar("room", default=None)
 
@@ -109,7 +108,7 @@ def as_words(arrays: Sequence[DeviceArray], setup: _Setup) -> list[DeviceArray]:
     """A scene or its gradient, as projection takes it."""
     words = list(arrays)
     if setup.shading.paired:
-        words[5] = DeviceArray(arrays[5].block, (arrays[5].size // 2,), _LONG)
+        words[5] = DeviceArray(arrays[5].block, (arrays[5].size // 2,), LONG)
     return words
 
 
@@ -231,7 +230,7 @@ def _blend_backward(
     variant: Variant,
     d_rgba: DeviceArray,
     d_depth: DeviceArray | None,
-    results: tuple[DeviceArray, int, DeviceArray],
+    results: tuple[DeviceArray, int, int, DeviceArray],
 ) -> None:
     """Set each splat's moments. This uses the frame's lists up; a second call builds them again."""
     setup, drawn = frame.setup, frame.drawn
@@ -267,9 +266,22 @@ def blend_moments(device: Device, frame: Frame, d_rgba: DeviceArray) -> Moments:
     assert drawn is not None
     variant = _backward_variant(setup.variant, False, setup.params.screen_gradients)
     sums = device.empty((setup.count, layout.moment_count(variant)))
-    results = sums, sums.shape[1], device.empty((META_SIZE,))
+    results = sums, 0, sums.shape[1], device.empty((META_SIZE,))
     _blend_backward(device, frame, variant, d_rgba, None, results)
     return Moments(sums, variant, frame, drawn.bins, drawn.lists.size)
+
+
+def _room_for_moments(
+    device: Device, setup: _Setup, variant: Variant, d_sh: DeviceArray
+) -> tuple[DeviceArray, int, int]:
+    """Their buffer, with its origin and spacing; see `layout.moments_place`."""
+    size, spacing = layout.moment_count(variant), 3 * setup.shading.stored
+    if spacing < size:
+        return device.empty((setup.count, size)), 0, size
+    if d_sh.size <= MOST_ELEMENTS:
+        return d_sh, 0, spacing
+    middle = setup.count // 2 & -layout.MOMENT_GROUP
+    return d_sh.after(middle * spacing), middle, spacing
 
 
 def rasterize_backward(
@@ -288,17 +300,14 @@ def rasterize_backward(
     screen = screen or setup.params.screen_gradients
     variant = _backward_variant(setup.variant, d_depth is not None, screen)
     d_meta, d_sh = new((META_SIZE,)), new(frame.arrays[5].shape)
-    moments, spacing = d_sh, 3 * setup.shading.stored
-    if spacing < layout.moment_count(variant) or d_sh.size > MOST_ELEMENTS:
-        spacing = layout.moment_count(variant)
-        moments = device.empty((setup.count, spacing))
-    _blend_backward(device, frame, variant, d_rgba, d_depth, (moments, spacing, d_meta))
+    moments = _room_for_moments(device, setup, variant, d_sh)
+    _blend_backward(device, frame, variant, d_rgba, d_depth, (*moments, d_meta))
     gradients = [new(array.shape) for array in frame.arrays[:5]]
     gradients += [d_sh, d_meta, new((setup.count, 4)) if screen else d_meta]
     device.launch(
         (gpu_project if device.is_gpu else cpu_project).project_backward,
         *(*as_words(frame.arrays, setup), setup.count, frame.meta, setup.packed),
-        *(setup.shading, variant, moments, spacing, *as_words(gradients, setup)),
+        *(setup.shading, variant, *moments, *as_words(gradients, setup)),
         *([] if device.is_gpu else [cpu_project.room_for_cameras(device, setup.count)]),
     )
     return tuple(gradients[: 7 + screen])

@@ -13,7 +13,7 @@ from rlx_splat.checks import check_integer
 from rlx_splat.errors import RlxError
 from rlx_splat.fit.recipe import Recipe, preset_recipe
 from rlx_splat.kernels.cuda_driver import cuda_driver
-from rlx_splat.kernels.vulkan_driver import best_adapter
+from rlx_splat.kernels.vulkan.adapter import best_adapter
 
 MAX_STEPS = 10_000_000
 MAX_SPLATS = 10_000_000  # their SH coefficients fill the largest buffer of Vulkan and Metal
