@@ -3,6 +3,7 @@
 from rlx_splat.kernels import block, lanes, sort
 from rlx_splat.kernels.language import Floats, Ints, Longs, Nothing, Ref, Static, Value, ti
 from rlx_splat.kernels.splat import coverage, listing, view
+from rlx_splat.kernels.splat.gpu_jobs import BLOCK, make_jobs
 from rlx_splat.kernels.splat.layout import (
     END,
     ENTRY_STEP,
@@ -15,8 +16,6 @@ from rlx_splat.kernels.splat.layout import (
     lists_fit,
 )
 from rlx_splat.kernels.vectors import quotient
-
-BLOCK = 256
 
 
 @ti.func
@@ -49,15 +48,20 @@ def _emit(
     entries: Ref,
     capacity: Ref,
 ) -> None:
-    """A block shares out the bins of its splats evenly, as one splat may have thousands."""
+    """A block shares out the bins of its splats evenly, as one splat may have thousands.
+
+    The first block makes the jobs instead.
+    """
     ti.loop_config(block_dim=BLOCK)
-    for thread in range(lanes.target.blocks * BLOCK):
+    for thread in range((1 + lanes.target.blocks) * BLOCK):
         before = block.shared(BLOCK, ti.i32)
         staged = block.shared(2 * BLOCK, ti.i32)
         scan = block.shared(block.scan_size(BLOCK), ti.i32)
         settings = view.read_settings(packed)
         lane = thread & BLOCK - 1
-        first = ti.select(lists_fit(bins, capacity), thread - lane, count)
+        first = ti.select(lists_fit(bins, capacity), thread - lane - BLOCK, count)
+        planner = first < 0
+        first = ti.select(planner, count, first)
         ahead = _read_box(boxes, first + lane, count)
         while first < count:
             box, key = ahead
@@ -90,6 +94,8 @@ def _emit(
                     )
                 item += BLOCK
             first += lanes.target.blocks * BLOCK
+        if planner:
+            make_jobs(bins, settings.bin_count, block.afresh(lane, first), before, staged, scan)
         check_loops(bins)
 
 

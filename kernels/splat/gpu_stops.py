@@ -7,7 +7,7 @@ the backward. The stops lie at the end of the `bins` buffer.
 
 from rlx_splat.kernels import block
 from rlx_splat.kernels.language import Ref, Static, Value, ti
-from rlx_splat.kernels.splat.gpu_plan import MOST_EXTRA_PARTS
+from rlx_splat.kernels.splat.gpu_jobs import MOST_EXTRA_PARTS
 from rlx_splat.kernels.splat.gpu_stage import BATCH, BLOCK
 from rlx_splat.kernels.splat.layout import (
     ENTRIES_LOW,

@@ -18,8 +18,8 @@ from rlx_splat.kernels.splat import (
     cpu_blend,
     cpu_project,
     gpu_blend,
+    gpu_jobs,
     gpu_order,
-    gpu_plan,
     gpu_project,
     gpu_stops,
     layout,
@@ -190,7 +190,7 @@ def rasterize(
     boxes = device.empty((count,), np.int64)
     rows = layout.HEADER + setup.bin_count * layout.BIN_ROW
     bins = device.empty(
-        (rows + gpu_plan.MOST_EXTRA_PARTS + setup.variant.stops * gpu_stops.ROOM,), np.int32
+        (rows + gpu_jobs.MOST_EXTRA_PARTS + setup.variant.stops * gpu_stops.ROOM,), np.int32
     )
     report, reported = device.mailbox()
     device.launch(

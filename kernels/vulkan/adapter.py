@@ -9,7 +9,7 @@ from rlx_splat.kernels.vulkan import api
 
 DEVICE_LOCAL = 1
 _INTEGRATED, _DISCRETE, _SOFTWARE = 1, 2, 4  # VkPhysicalDeviceType
-_COMPUTE_QUEUE = 2
+_GRAPHICS_QUEUE, _COMPUTE_QUEUE = 1, 2
 _SHUFFLE = 0x10  # among the subgroup operations
 _INT64 = 40  # in VkPhysicalDeviceFeatures
 _BYTE_STORAGE, _INT8, _TIMELINE = 2, 8, 37  # in VkPhysicalDeviceVulkan12Features
@@ -96,7 +96,9 @@ def open_device(adapter: Adapter) -> tuple[api.Calls, int]:
     families = api.enumerated(
         loader.vkGetPhysicalDeviceQueueFamilyProperties, api.QueueFamily, adapter.handle
     )
-    family = next(k for k, each in enumerate(families) if each.flags & _COMPUTE_QUEUE)
+    # Shaders run a tenth faster on an NVIDIA queue that has no graphics.
+    usable = [k for k, each in enumerate(families) if each.flags & _COMPUTE_QUEUE]
+    family = min(usable, key=lambda k: families[k].flags & _GRAPHICS_QUEUE)
     atomics = _enabling(api.AtomicFloatFeatures(), _FLOAT_ADD) if adapter.adds_floats else None
     newer = _enabling(api.Features12(atomics), _BYTE_STORAGE, _INT8, _TIMELINE)
     queue = api.QueueInfo(family=family, **api.listed("priorities", [c_float(1)]))
