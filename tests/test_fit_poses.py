@@ -2,12 +2,15 @@
 
 import importlib.util
 import os
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from scipy.spatial import procrustes
 
 import rlx_splat as rs
+from rlx_splat.fit import colmap_job
 from rlx_splat.io.images import write_image
 from tests.ball import orbit, trace
 
@@ -59,3 +62,30 @@ def test_too_few_photos_or_nowhere_to_keep_poses(tmp_path):
         rs.fit_scene(grey_photos(tmp_path, 2), tmp_path / "out")
     with pytest.raises(rs.RlxError, match="output folder"):
         rs.fit_scene(grey_photos(tmp_path, 3))
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "tries", "kept"),
+    [
+        ([[28]], 1, 28),
+        ([[2, 3], [2, 29]], 2, 29),
+        ([[], [4], [30]], 3, 30),
+        ([[20], [19]], 2, 20),
+        ([[3], [2], [3]], 3, 3),
+    ],
+    ids=["good", "poor start", "no start", "the rest do not belong", "hopeless"],
+)
+def test_a_poor_start_is_tried_again(tmp_path, monkeypatch, outcomes, tries, kept):
+    """`outcomes` has, for each try, the number of the 30 photos in each of its models."""
+    seeds, written = [], []
+
+    def model(size):
+        return mock.Mock(num_reg_images=lambda: size, write=lambda path: written.append(size))
+
+    def mapping(database, photos, folder, options):
+        seeds.append(options.random_seed)
+        return dict(enumerate(map(model, outcomes[len(seeds) - 1])))
+
+    monkeypatch.setitem(sys.modules, "pycolmap", mock.Mock(incremental_mapping=mapping))
+    colmap_job.recover("photos", list(map(str, range(30))), tmp_path, True, 1)
+    assert (len(set(seeds)), written) == (tries, [kept])

@@ -11,6 +11,9 @@ from typing import Any
 _LONGEST_SIDE = 1600
 _MOST_FOR_ALL_PAIRS = 120  # beyond this, photos are first matched with those near in name order
 _ENOUGH = 0.9  # of the photos
+# COLMAP starts from two photos that are far apart sideways. A walk along a street has few such
+# pairs, and a poor one leaves most photos unplaced. So further tries take closer pairs.
+_RETRIES, _LEAST_DEGREES = 2, 4.0
 
 
 def _say(stage: str) -> None:
@@ -31,17 +34,25 @@ def recover(photos: str, names: list[str], work: str, one_camera: bool, threads:
     matching = pycolmap.FeatureMatchingOptions()
     matching.num_threads = threads
     mapping = pycolmap.IncrementalPipelineOptions()
-    mapping.num_threads, mapping.random_seed, mapping.min_model_size = threads, 0, 3
+    mapping.num_threads, mapping.min_model_size = threads, 3
     mapping.ba_global_frames_ratio = mapping.ba_global_points_ratio = 1.4
     matchers: list[Any] = [pycolmap.match_sequential] if total > _MOST_FOR_ALL_PAIRS else []
-    best = None
-    for match in [*matchers, pycolmap.match_exhaustive]:
-        _say(f"matching {total} photos")
-        match(database, matching)
-        _say(f"placing {total} photos")
+    best, placed = None, 0
+    for attempt, match in enumerate([*matchers, pycolmap.match_exhaustive, *[None] * _RETRIES]):
+        if match:
+            _say(f"matching {total} photos")
+            match(database, matching)
+            _say(f"placing {total} photos")
+        else:
+            _say(f"placed {placed} of {total} photos; trying another start")
+            mapping.mapper.init_max_forward_motion = 1.0
+            mapping.mapper.init_min_tri_angle = _LEAST_DEGREES
+        mapping.random_seed, before = attempt, placed
         models = pycolmap.incremental_mapping(database, photos, Path(work, "models"), mapping)
-        best = max(models.values(), key=lambda model: model.num_reg_images(), default=None)
-        if best is not None and best.num_reg_images() >= _ENOUGH * total:
+        for model in models.values():
+            if model.num_reg_images() > placed:
+                best, placed = model, model.num_reg_images()
+        if placed >= _ENOUGH * total or (not match and placed == before > total / 2):
             break
     if best is not None:
         Path(work, "sparse", "0").mkdir(parents=True)
