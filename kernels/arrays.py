@@ -53,7 +53,7 @@ class DeviceArray:
         return DeviceArray(self.block, tuple(shape), self.dtype)
 
     def after(self, skipped: int) -> "DeviceArray":
-        """The elements that follow the first few, flat, for kernels only."""
+        """The rest, flat, for CPU and CUDA kernels only. Negative indices reach the skipped."""
         memory = self.block.memory
         handle = memory.after(self.block.handle, skipped * self.dtype.itemsize)
         return DeviceArray(Block(memory, handle, 0, self.block), (self.size - skipped,), self.dtype)

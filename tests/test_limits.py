@@ -7,7 +7,9 @@ import pytest
 
 import rlx_splat as rs
 from rlx_splat import parity
+from rlx_splat.kernels.splat import rasterizer
 from rlx_splat.params import MAX_IMAGE_SIDE
+from rlx_splat.scenes import make_case
 from tests.samples import random_scene
 
 AHEAD = rs.Camera.look_at((0, 0, -4), (0, 0, 0), (0, -1, 0), 40)
@@ -63,6 +65,14 @@ def test_more_splats_than_float32_can_count(device):
     size = rs.RenderParams(48, 32)
     image = rs.render(rs.GaussianScene(*arrays), AHEAD, size, device=device)
     assert_close(image, rs.render_reference(few, AHEAD, size))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_gradients_past_32_bit_indices(device, monkeypatch):
+    """A small scene, handled as those over 44 million splats are. Shaders hold none so large."""
+    monkeypatch.setattr(rasterizer, "MOST_ELEMENTS", 0)
+    result = parity.Expectation(make_case("sh3")).check(device)
+    assert result.status == "pass", result.message
 
 
 def test_an_image_past_the_limit():
