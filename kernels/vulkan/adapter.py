@@ -19,7 +19,6 @@ _SIZE_CONTROL = b"VK_EXT_subgroup_size_control"
 
 
 class Adapter(NamedTuple):
-    handle: c_void_p
     name: str
     kind: int
     has_int64: bool
@@ -58,7 +57,6 @@ def _describe(handle: c_void_p) -> Adapter:
     needed = [newer.flags[feature] for feature in (_BYTE_STORAGE, _INT8, _TIMELINE)]
     needed += [subgroups.operations & _SHUFFLE, _PUSH_DESCRIPTOR in extensions]
     return Adapter(
-        handle,
         properties.name.decode(),
         properties.kind,
         has_int64=bool(features[_INT64]),
@@ -70,18 +68,30 @@ def _describe(handle: c_void_p) -> Adapter:
     )
 
 
+def _new_instance() -> c_void_p:
+    info = api.InstanceInfo(application=pointer(api.Application(version=api.VERSION_1_2)))
+    if api.loader().vkCreateInstance(byref(info), None, byref(instance := c_void_p())):
+        raise RlxError("no Vulkan driver is installed")
+    return instance
+
+
+def _choose(instance: c_void_p) -> tuple[c_void_p, Adapter]:
+    """Discrete, then integrated, then any other, as Taichi chooses."""
+    listed = api.enumerated(api.loader().vkEnumeratePhysicalDevices, c_void_p, instance)
+    if not listed:
+        raise RlxError("the Vulkan driver finds no device")
+    found = [(handle, _describe(handle)) for handle in map(c_void_p, listed)]
+    return max(found, key=lambda each: (each[1].kind == _DISCRETE, each[1].kind == _INTEGRATED))
+
+
 @cache
 def best_adapter() -> Adapter:
-    """Discrete, then integrated, then any other, as Taichi chooses."""
-    loader, instance = api.loader(), c_void_p()
-    info = api.InstanceInfo(application=pointer(api.Application(version=api.VERSION_1_2)))
-    if loader.vkCreateInstance(byref(info), None, byref(instance)):
-        raise RlxError("no Vulkan driver is installed")
-    handles = api.enumerated(loader.vkEnumeratePhysicalDevices, c_void_p, instance)
-    if not handles:
-        raise RlxError("the Vulkan driver finds no device")
-    adapters = [_describe(c_void_p(handle)) for handle in handles]
-    return max(adapters, key=lambda a: (a.kind == _DISCRETE, a.kind == _INTEGRATED))
+    """This leaves no driver running."""
+    instance = _new_instance()
+    try:
+        return _choose(instance)[1]
+    finally:
+        api.loader().vkDestroyInstance(instance, None)
 
 
 def _enabling(features: Any, *wanted: int) -> Any:
@@ -90,11 +100,12 @@ def _enabling(features: Any, *wanted: int) -> Any:
     return features
 
 
-def open_device(adapter: Adapter) -> tuple[api.Calls, int]:
-    """A new device, and the family of its one queue."""
+def open_device() -> tuple[Adapter, api.Calls, int]:
+    """The best adapter, a new device on it, and the family of that device's one queue."""
+    handle, adapter = _choose(_new_instance())
     loader, device = api.loader(), c_void_p()
     families = api.enumerated(
-        loader.vkGetPhysicalDeviceQueueFamilyProperties, api.QueueFamily, adapter.handle
+        loader.vkGetPhysicalDeviceQueueFamilyProperties, api.QueueFamily, handle
     )
     # Shaders run a tenth faster on an NVIDIA queue that has no graphics.
     usable = [k for k, each in enumerate(families) if each.flags & _COMPUTE_QUEUE]
@@ -108,5 +119,5 @@ def open_device(adapter: Adapter) -> tuple[api.Calls, int]:
         **api.listed("queues", [queue]),
         **api.listed("extensions", extensions, c_char_p),
     )
-    api.check(loader.vkCreateDevice(adapter.handle, byref(info), None, byref(device)))
-    return api.Calls(device), family
+    api.check(loader.vkCreateDevice(handle, byref(info), None, byref(device)))
+    return adapter, api.Calls(device), family

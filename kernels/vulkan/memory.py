@@ -10,7 +10,7 @@ import numpy as np
 from rlx_splat.kernels.memory import LARGEST_SHADER_BLOCK, RUNTIME_LOCK, Block, Memory
 from rlx_splat.kernels.pinned import Mailboxes, PinnedMemory
 from rlx_splat.kernels.vulkan import api
-from rlx_splat.kernels.vulkan.adapter import DEVICE_LOCAL, best_adapter
+from rlx_splat.kernels.vulkan.adapter import DEVICE_LOCAL
 from rlx_splat.kernels.vulkan.heap import HOST_CACHED, HOST_SHARED, Heap, Region
 from rlx_splat.kernels.vulkan.queue import DEPTH, Queue
 
@@ -108,7 +108,7 @@ class VulkanMemory(Memory):
 
 @cache
 def vulkan_memory() -> VulkanMemory:
-    queue = Queue(best_adapter())
+    queue = Queue()
 
     @atexit.register
     def finish() -> None:

@@ -4,7 +4,7 @@ import time
 from ctypes import byref, c_uint64, c_void_p, pointer
 
 from rlx_splat.kernels.vulkan import api
-from rlx_splat.kernels.vulkan.adapter import Adapter, open_device
+from rlx_splat.kernels.vulkan.adapter import open_device
 
 DEPTH = 64  # submissions that may be under way
 _RESETTABLE, _USED_ONCE, _TIMELINE = 2, 1, 1
@@ -17,9 +17,8 @@ _NAP_NANOSECONDS = c_uint64(50_000_000)  # between naps, Python can see a Ctrl-C
 class Queue:
     """A device and its queue. Submissions are numbered from 1."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-        self.calls, family = open_device(adapter)
+    def __init__(self) -> None:
+        self.adapter, self.calls, family = open_device()
         calls, self._handle = self.calls, c_void_p()
         calls.GetDeviceQueue(calls.device, family, 0, byref(self._handle))
         pool = calls.create("CreateCommandPool", api.PoolInfo(flags=_RESETTABLE, family=family))
