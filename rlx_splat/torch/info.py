@@ -100,12 +100,16 @@ class Info(UserDict[str, Any]):
         return torch.stack(list(map(unwrap, parts))).view(*self._shape, *row)
 
     @cached_property
+    def _radii(self) -> Tensor:
+        return self._dense("radii")
+
+    @cached_property
     def _seen(self) -> tuple[Tensor, ...]:
         """The view and the splat of each row in the packed layout."""
-        return self._dense("radii")[..., 0].flatten(0, -2).nonzero(as_tuple=True)
+        return self._radii[..., 0].flatten(0, -2).nonzero(as_tuple=True)
 
     def _values(self, key: str) -> Tensor:
-        values = self._dense(key)
+        values = self._radii if key == "radii" else self._dense(key)
         return values.flatten(0, len(self._shape) - 2)[self._seen] if self._packed else values
 
     def _column(self, key: str) -> Tensor:
