@@ -25,7 +25,8 @@ def main() -> None:
         *(rng.random(most), rng.random((most, 3)), rng.normal(0, 0.1, (most, 16, 3))),
     )
     arrays32 = [array.astype(np.float32) for array in arrays]
-    print("renders   pool MB   process MB   free on CUDA MB")
+    print("renders   largest pool MB   process MB   free on CUDA MB")
+    largest = 0
     for done in range(1, options.renders + 1):
         count = rng.integers(1, most)
         scene = rs.GaussianScene(*(array[:count] for array in arrays32))
@@ -34,12 +35,15 @@ def main() -> None:
         rgba = rs.render(scene, camera, params, device=options.device, on_device=True)
         if done % 4 == 0:
             rs.render_backward(scene, camera, params, rgba, device=options.device)
+        with use_device(options.device) as device:
+            largest = max(largest, device.memory.held_bytes)
         if done % (options.renders // 5) == 0:
-            with use_device(options.device) as device:
-                pages = int(Path("/proc/self/statm").read_text().split()[1])
-                free = cuda_driver().free_bytes() / 1e6 if device.name == "cuda" else np.nan
-                held = device.memory.held_bytes / 1e6, pages * resource.getpagesize() / 1e6
-            print(f"{done:7}{held[0]:10.0f}{held[1]:13.0f}{free:18.0f}", flush=True)
+            process = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+            free = cuda_driver().free_bytes() if device.name == "cuda" else np.nan
+            print(
+                f"{done:7}{largest / 1e6:18.0f}{process / 1e6:13.0f}{free / 1e6:18.0f}", flush=True
+            )
+            largest = 0
 
 
 if __name__ == "__main__":
