@@ -90,7 +90,15 @@ PRESETS = {
         half_size_until=0.72,
     ),
     "default": Recipe(),
-    "quality": Recipe(steps=30_000, splats=1_500_000, stereo_points=100_000, least_pull=3e-4),
+    # A longer fit learns its photos by heart, unless it hides and prunes more splats.
+    "quality": Recipe(
+        steps=16_000,
+        splats=1_000_000,
+        stereo_points=60_000,
+        least_pull=4e-4,
+        dropout=0.2,
+        opacity_penalty=0.2,
+    ),
 }
 
 
