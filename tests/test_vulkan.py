@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rlx_splat.errors import RlxError
 from rlx_splat.kernels import pinned
 from rlx_splat.kernels.devices import use_device
 from rlx_splat.kernels.language import Ints, Nothing, ti
@@ -89,6 +90,16 @@ def test_bytes_come_back_through_taichis_runtime(device, size):
         block = theirs.take(size)
         theirs.write(block.handle, data)
         np.testing.assert_array_equal(theirs.read(block.handle, size), data)
+
+
+def test_a_full_device_is_a_clear_error(device, monkeypatch):
+    with use_device(device) as held:
+        kept = held.upload(np.arange(5))
+        with monkeypatch.context() as patch:
+            patch.setattr(held.memory.queue.calls, "AllocateMemory", lambda *arguments: -2)
+            with pytest.raises(RlxError, match="out of memory on vulkan: 1,024 MiB more"):
+                held.empty((1 << 28,))
+        assert kept.numpy().tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_heap_never_overlaps_and_gives_all_back(device):
