@@ -35,7 +35,7 @@ class Target:
     # integer atomic: so those may stand only in loops that the whole block turns alike.
     software: bool = False
     # Whether shared memory is so plentiful that 8 KB for each subgroup leaves the GPU full. That
-    # holds for CUDA on data-centre cards. Under Vulkan the same cards slow down in proportion.
+    # holds for CUDA on data-centre cards. Under Vulkan the same cards gain nothing from it.
     roomy: bool = False
     # Whether 64-bit words are declared as floats. On CUDA, Taichi takes a 64-bit integer to be
     # aligned to four bytes, so each access to one becomes two.
