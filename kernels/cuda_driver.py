@@ -9,8 +9,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
-from rlx_splat.errors import RlxError
-from rlx_splat.kernels.memory import OutOfMemory
+from rlx_splat.errors import OutOfMemory, RlxError
 
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600

@@ -21,10 +21,6 @@ _HOST_ALIGNMENT = 128  # CPU kernels load whole vectors, of up to sixteen 64-bit
 _ALWAYS_KEPT = 256 << 20  # idle bytes that a pool may hold, however little was ever in use
 
 
-class OutOfMemory(RlxError, MemoryError):
-    """A pool makes room and tries again. From any other call to a driver, it reaches the user."""
-
-
 @lru_cache(maxsize=1024)
 def _block_size(size: int) -> int:
     """`size` rounded up by at most an eighth, so that near sizes share blocks."""

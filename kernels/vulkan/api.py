@@ -7,8 +7,7 @@ from ctypes import POINTER, c_char, c_char_p, c_float, c_size_t, c_uint32, c_uin
 from functools import cache
 from typing import Any
 
-from rlx_splat.errors import RlxError
-from rlx_splat.kernels.memory import OutOfMemory
+from rlx_splat.errors import OutOfMemory, RlxError
 
 VERSION_1_2 = 1 << 22 | 2 << 12
 _OUT_OF_MEMORY = (-1, -2, -10)  # on the host, on the device, and too many allocations
