@@ -65,15 +65,13 @@ class VulkanKernel:
                 self._dispatches.append((*_pipeline(memory.queue.calls, words, placed), blocks))
 
     def launch(self, args: Sequence[Any], arrays: Sequence[Any], _: Binder) -> None:
-        memory, packed, row = self._memory, self._pack(*self._pick_scalars(args)), b""
+        memory, packed = self._memory, self._pack(*self._pick_scalars(args))
         queue, calls = memory.queue, memory.queue.calls
+        room = memory.arguments[queue.begin()]
+        ctypes.memmove(room.address, packed, len(packed))
+        row = b"".join([room.descriptor, memory.temporaries.descriptor, *map(_DESCRIPTOR, arrays)])
         for pipeline, layout, template, blocks in self._dispatches:
             commands = queue.next_command()
-            if not row:
-                room = memory.arguments[queue.turn]
-                ctypes.memmove(room.address, packed, len(packed))
-                first = room.descriptor, memory.temporaries.descriptor
-                row = b"".join([*first, *map(_DESCRIPTOR, arrays)])
             calls.CmdBindPipeline(commands, _COMPUTE, pipeline)
             calls.CmdPushDescriptorSetWithTemplateKHR(commands, template, layout, 0, row)
             calls.CmdDispatch(commands, blocks, 1, 1)

@@ -68,12 +68,9 @@ class VulkanMemory(Memory):
 
     def _copy(self, target: Region, source: Region, size: int) -> None:
         """Copy, and wait for it."""
-        span, commands = (
-            api.BufferCopy(source.offset, target.offset, size),
-            self.queue.next_command(),
-        )
+        span = api.BufferCopy(source.offset, target.offset, size)
         buffers = source.slab.buffer, target.slab.buffer
-        self.queue.calls.CmdCopyBuffer(commands, *buffers, 1, byref(span))
+        self.queue.calls.CmdCopyBuffer(self.queue.next_command(), *buffers, 1, byref(span))
         self.queue.synchronize()
 
     def write(self, handle: Region, data: np.ndarray) -> None:

@@ -16,12 +16,8 @@ _CAPABILITY, _TYPE_BOOL, _MEMORY_BARRIER = 17, 20, 225  # opcodes
 _INTEGER_ATOMICS = range(234, 243)
 _LOGICAL = {197: 166, 198: 165, 199: 167, 200: 168}  # for bitwise or, xor, and, not
 _BROADCAST, _SHUFFLE = 337, 345
-_CAPABILITIES = (
-    61,
-    63,
-    65,
-    4448,
-)  # subgroups, their sums and shuffles, and bytes in storage buffers
+# Subgroups, their sums, their shuffles, and bytes in storage buffers.
+_CAPABILITIES = (61, 63, 65, 4448)
 
 
 def _instructions(words: array) -> Iterator[tuple[int, array]]:

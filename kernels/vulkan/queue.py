@@ -46,20 +46,21 @@ class Queue:
         barrier = api.Barrier(before=_WRITES, after=accesses)
         return _SHADER | _TRANSFER, stages, 0, 1, byref(barrier), 0, None, 0, None
 
-    @property
-    def turn(self) -> int:
-        """A number below DEPTH for the commands being recorded, which none under way share."""
+    def begin(self) -> int:
+        """Start to record, if not yet. Gives a turn below DEPTH that no work under way shares."""
+        if self._open is None:
+            self._begun += 1
+            self._wait(min(self._begun - DEPTH, self._submitted))
+            commands = self._buffers[self._begun % DEPTH]
+            api.check(self.calls.BeginCommandBuffer(commands, self._begin))
+            self._open = commands
         return self._begun % DEPTH
 
     def next_command(self) -> c_void_p:
         """The command buffer, ready for one more dispatch or copy."""
-        if self._open is None:
-            self._begun += 1
-            self._wait(min(self._begun - DEPTH, self._submitted))
-            api.check(self.calls.BeginCommandBuffer(self._buffers[self.turn], self._begin))
-            self._open = self._buffers[self.turn]
-        self.calls.CmdPipelineBarrier(self._open, *self._to_device)
-        return self._open
+        commands = self._buffers[self.begin()]
+        self.calls.CmdPipelineBarrier(commands, *self._to_device)
+        return commands
 
     def submit(self) -> None:
         commands, self._open = self._open, None
@@ -67,7 +68,8 @@ class Queue:
             self.calls.CmdPipelineBarrier(commands, *self._to_host)
             api.check(self.calls.EndCommandBuffer(commands))
             self._signal.value = self._begun
-            api.check(self.calls.QueueSubmit(self._handle, 1, self._submissions[self.turn], None))
+            submission = self._submissions[self._begun % DEPTH]
+            api.check(self.calls.QueueSubmit(self._handle, 1, submission, None))
             self._submitted = self._begun
 
     def _has_finished(self, submission: int) -> bool:
