@@ -37,11 +37,13 @@ def recover(photos: str, names: list[str], work: str, one_camera: bool, threads:
     mapping.num_threads, mapping.min_model_size = threads, 3
     mapping.ba_global_frames_ratio = mapping.ba_global_points_ratio = 1.4
     matchers: list[Any] = [pycolmap.match_sequential] if total > _MOST_FOR_ALL_PAIRS else []
+    matchers.append(pycolmap.match_exhaustive)
     best, placed = None, 0
-    for attempt, match in enumerate([*matchers, pycolmap.match_exhaustive, *[None] * _RETRIES]):
-        if match:
+    for attempt in range(len(matchers) + _RETRIES):
+        is_retry = attempt >= len(matchers)
+        if not is_retry:
             _say(f"matching {total} photos")
-            match(database, matching)
+            matchers[attempt](database, matching)
             _say(f"placing {total} photos")
         else:
             _say(f"placed {placed} of {total} photos; trying another start")
@@ -52,7 +54,8 @@ def recover(photos: str, names: list[str], work: str, one_camera: bool, threads:
         for model in models.values():
             if model.num_reg_images() > placed:
                 best, placed = model, model.num_reg_images()
-        if placed >= _ENOUGH * total or (not match and placed == before > total / 2):
+        rest_are_strays = is_retry and placed == before and placed > total / 2
+        if placed >= _ENOUGH * total or rest_are_strays:
             break
     if best is not None:
         Path(work, "sparse", "0").mkdir(parents=True)
